@@ -8,7 +8,9 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use bytes::{Buf, BufMut, Bytes};
-pub use format::{Fixed, Flag, Format, Inline, List, Optional, Prefixed, Printable, Text, Varint};
+pub use format::{
+    Fixed, Flag, Format, Inline, List, Optional, Prefixed, Printable, Text, Trailing, Varint,
+};
 pub use message::Message;
 
 /// The longest text field. Names and targets are far shorter, and an error message is cut to it.

@@ -24,6 +24,7 @@ mod signature;
 mod target;
 mod tunnel;
 pub mod units;
+mod uplink;
 mod words;
 
 pub use acl::{ClientAcl, ClientRule, Limits, client_key};
@@ -51,6 +52,7 @@ pub use target::{Balance, Target};
 pub use tunnel::{
     IpRange, IpRoutes, MAX_DEVICE_NAME, ScopeTarget, TunnelScope, overlap, parse_device,
 };
+pub use uplink::Uplink;
 
 /// Why some text is not a valid value, in terms for the person who typed it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -5,12 +5,13 @@ use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use farspan_flow::{Socket, close_reason_for};
-use farspan_model::{CloseCode, CloseReason, Party, Protocol, SourceAddress};
+use farspan_model::{CloseCode, CloseReason, Party, Protocol, SourceAddress, Uplink};
 use farspan_sys::{Errno, egress};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -26,8 +27,10 @@ const EXHAUSTED_TTL: Duration = Duration::from_millis(100);
 pub struct Egress {
     sources: Vec<SourceAddress>,
     mptcp: bool,
+    /// The interface that TCP connections must leave by.
+    interface: Option<Arc<str>>,
     next_source: AtomicUsize,
-    /// When each set of ports was last found_at to be all in use.
+    /// When each set of ports was last found to be all in use.
     exhausted: Mutex<BTreeMap<PortSet, Instant>>,
 }
 
@@ -45,14 +48,30 @@ impl Egress {
         Self {
             sources,
             mptcp,
+            interface: None,
             next_source: AtomicUsize::new(0),
             exhausted: Mutex::new(BTreeMap::new()),
         }
     }
 
+    /// For TCP connections that leave by `uplink`.
+    pub fn by_uplink(uplink: Option<&Uplink>) -> Self {
+        let any = Self::new(Vec::new(), false);
+        match uplink {
+            Some(Uplink::Interface(name)) => Self { interface: Some(name.clone()), ..any },
+            Some(&Uplink::Address(ip)) => {
+                Self { sources: vec![SourceAddress { ip, ports: None }], ..any }
+            }
+            None => any,
+        }
+    }
+
     pub(crate) async fn tcp(&self, address: SocketAddr) -> Result<Socket, CloseReason> {
         let socket = self.open(Protocol::Tcp, address, |source| {
-            egress::tcp(address, source, self.mptcp).and_then(Socket::stream)
+            Socket::stream(match &self.interface {
+                Some(interface) => egress::tcp_by_interface(address, interface)?,
+                None => egress::tcp(address, source, self.mptcp)?,
+            })
         })?;
         // A failed attempt shows as a hang-up, so success needs no system call to confirm it.
         let hung_up =

@@ -54,6 +54,8 @@ pub struct Inline;
 pub struct List<F, const MAX: usize>(PhantomData<F>);
 /// A [`List`] of at most one item.
 pub struct Optional<F>(PhantomData<F>);
+/// A field that a later version has appended. It has its default value if the message ends first.
+pub struct Trailing<F>(PhantomData<F>);
 
 formats! {
     u64 as Varint {
@@ -145,6 +147,16 @@ impl<T, F: Format<T>> Format<Option<T>> for Optional<F> {
 
     fn read(input: &mut WireReader) -> Decoded<Option<T>> {
         Ok(input.list(1, F::read)?.pop())
+    }
+}
+
+impl<T: Default, F: Format<T>> Format<T> for Trailing<F> {
+    fn write(value: &T, out: &mut WireWriter<'_>) {
+        F::write(value, out);
+    }
+
+    fn read(input: &mut WireReader) -> Decoded<T> {
+        if input.0.is_empty() { Ok(T::default()) } else { F::read(input) }
     }
 }
 

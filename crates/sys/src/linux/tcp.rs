@@ -36,6 +36,17 @@ pub fn set_large_lowat(socket: &Socket, is_large: bool) {
     let _ = socket.set_tcp_notsent_lowat(if is_large { 16 * NOTSENT_LOWAT } else { NOTSENT_LOWAT });
 }
 
+/// Asks for BBR, which random loss does not slow. Without privilege, the kernel agrees only if
+/// `net.ipv4.tcp_allowed_congestion_control` lists it.
+pub fn prefer_bbr(socket: &Socket) -> bool {
+    socket.set_tcp_congestion(b"bbr").is_ok()
+}
+
+/// Whether [`prefer_bbr`] works for this process.
+pub fn allows_bbr() -> bool {
+    Socket::new(Domain::IPV4, Type::STREAM, None).is_ok_and(|socket| prefer_bbr(&socket))
+}
+
 /// Makes a connection fail within two minutes of its peer vanishing, even while it is silent.
 pub fn keep_alive(socket: &Socket) {
     let probes = TcpKeepalive::new()

@@ -5,12 +5,12 @@ mod ports;
 mod udp_diag;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use farspan_model::SourceAddress;
+use farspan_model::{SourceAddress, Uplink};
 use ports::EphemeralPorts;
 use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -53,6 +53,33 @@ pub fn tcp(address: SocketAddr, source: Option<&SourceAddress>, mptcp: bool) -> 
         }
         _ => tcp_from_any_port(address, source.map(|source| source.ip), mptcp, *PORT_SEARCH),
     }
+}
+
+/// Like [`tcp()`], for a connection that must leave by `interface`.
+pub fn tcp_by_interface(address: SocketAddr, interface: &str) -> io::Result<Socket> {
+    let socket = tcp::socket(address, false)?;
+    bind_to_interface(&socket, interface)?;
+    connect(socket, &address.into())
+}
+
+/// Opens an unconnected UDP socket that can send to `peer`, by `uplink` if there is one.
+pub fn udp_unconnected(peer: IpAddr, uplink: Option<&Uplink>) -> io::Result<Socket> {
+    let any: IpAddr =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = udp::socket((any, 0).into())?;
+    let source = match uplink {
+        Some(Uplink::Interface(name)) => bind_to_interface(&socket, name).map(|()| any)?,
+        Some(Uplink::Address(ip)) if ip.is_ipv4() == peer.is_ipv4() => *ip,
+        Some(Uplink::Address(_)) => return Err(Errno::NETUNREACH.into()),
+        None => any,
+    };
+    bind(&socket, source, 0).map(|()| socket)
+}
+
+/// Returns the source address of this machine's route to `ip`. Nothing is sent.
+pub fn route_source(ip: IpAddr) -> io::Result<IpAddr> {
+    let local = udp((ip.to_canonical(), 9).into(), None)?.local_addr()?;
+    Ok(local.as_socket().ok_or(Errno::AFNOSUPPORT)?.ip())
 }
 
 /// Opens a socket that is connected to `address`. With a `source`, it shares its port with sockets
@@ -115,6 +142,13 @@ pub fn route_mtu(ip: IpAddr) -> io::Result<u32> {
 /// Fails unless this machine can connect from `ip`.
 pub fn check_source(ip: IpAddr) -> io::Result<()> {
     bind(&udp::socket((ip, 0).into())?, ip, 0)
+}
+
+/// Since Linux 5.7, this needs no privilege.
+fn bind_to_interface(socket: &Socket, interface: &str) -> io::Result<()> {
+    socket.bind_device(Some(interface.as_bytes())).map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot use the interface {interface}: {error}"))
+    })
 }
 
 fn tcp_from_any_port(

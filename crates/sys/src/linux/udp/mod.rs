@@ -9,7 +9,7 @@ mod receive;
 mod send;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 pub use receive::{RecvBatch, RecvMessage};
 pub use send::{MAX_SEGMENTS, SendOutcome, send};
@@ -42,6 +42,30 @@ pub fn set_dont_fragment(socket: &Socket) -> io::Result<()> {
         set_option(socket, libc::SOL_IPV6, libc::IPV6_DONTFRAG, &1)?;
     }
     set_option(socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_PROBE)
+}
+
+/// The bytes that the kernel queues for one socket, including its own overhead.
+pub fn receive_buffer_size() -> io::Result<usize> {
+    socket((Ipv4Addr::UNSPECIFIED, 0).into())?.recv_buffer_size()
+}
+
+/// Sends one datagram that crosses fewer than `hops` routers. Nothing else may send on `socket`
+/// meanwhile.
+pub fn send_with_hop_limit(
+    socket: &Socket,
+    to: SocketAddr,
+    datagram: &[u8],
+    hops: i32,
+) -> io::Result<()> {
+    let set_limit = |hops: i32| match to {
+        SocketAddr::V4(_) => set_option(socket, libc::SOL_IP, libc::IP_TTL, &hops),
+        SocketAddr::V6(_) => set_option(socket, libc::SOL_IPV6, libc::IPV6_UNICAST_HOPS, &hops),
+    };
+    set_limit(hops)?;
+    let sent = socket.send_to(datagram, &to.into());
+    // This value restores the route's default.
+    set_limit(-1)?;
+    sent.map(drop)
 }
 
 /// Returns the scope ID for the `zone` of a link-local address, which is an interface's name or
