@@ -4,6 +4,7 @@
 //! A service that has not changed is not touched, so its TLS tickets, its connections to relays and its
 //! idle connections to targets live on.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::path::Path;
@@ -13,7 +14,8 @@ use std::time::Duration;
 use anyhow::Result;
 use farspan_acme::{AcmeManager, AcmeSettings};
 use farspan_flow::FlowRegistry;
-use farspan_model::{CloseCode, CloseReason, WithPortRange};
+use farspan_model::{CloseCode, CloseReason, Protocol, WithPortRange};
+use farspan_net::HANDSHAKE_TIMEOUT;
 use farspan_service::{
     Exit, LoadedService, NodeContext, Router, RunningService, ServiceConfig, UdpHandover,
 };
@@ -213,16 +215,28 @@ impl ServiceSet {
         closed
     }
 
-    /// Closes the open flows that the shield would now stop.
-    pub fn close_blocked(&self) {
+    /// Closes the open flows that the shield would now stop. While a CA validates, it leaves those
+    /// that may still be in their handshake, and returns whether it has left any.
+    pub fn close_blocked(&self) -> bool {
+        let is_validating = self.node.acme.is_validating();
+        let has_left_any = Cell::new(false);
         for service in &self.running {
             service.state.close_flows(|record| {
-                let cause =
-                    service.shield.recheck_flow(record.protocol, record.client.ip(), record.start);
-                cause.map(CloseReason::from)
+                let cause = service.shield.recheck_flow(
+                    record.protocol,
+                    record.client.ip(),
+                    record.start,
+                )?;
+                let may_be_ca = is_validating
+                    && record.protocol == Protocol::Tcp
+                    && record.target.is_none()
+                    && record.start.elapsed().is_ok_and(|age| age < HANDSHAKE_TIMEOUT);
+                has_left_any.set(has_left_any.get() || may_be_ca);
+                (!may_be_ca).then(|| cause.into())
             });
         }
         self.listeners.close_blocked();
+        has_left_any.get()
     }
 
     /// Closes the TCP listeners. UDP flows have no end to wait for, and are served on.

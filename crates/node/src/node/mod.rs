@@ -314,7 +314,9 @@ impl Node {
     async fn close_blocked_loop(self: Arc<Self>) {
         loop {
             self.shield.tightened().await;
-            self.state.lock().await.services.close_blocked();
+            while self.state.lock().await.services.close_blocked() {
+                sleep(SWEEP_INTERVAL).await;
+            }
             sleep(SWEEP_INTERVAL).await;
         }
     }

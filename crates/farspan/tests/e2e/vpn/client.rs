@@ -186,12 +186,14 @@ fn a_full_tunnel_in_one_family_lets_nothing_out_in_the_other() {
         let outside = OFFICE[1 - inside];
         let _hub = testbed.serve(&format!("{rules}\nvpn = {{ {vpn} }}"));
         assert_eq!(reach(outside), Ok(()));
-        let client = testbed.join(laptop, "ana", "2", "");
+        let mut client = testbed.join(laptop, "ana", "2", "");
         assert_eq!(reach(OFFICE[inside]), Ok(()));
         assert!(reach(outside).is_err_and(|kind| kind != ErrorKind::TimedOut), "{vpn}");
         client.await_log(&format!("blocks {blocked}"));
         client.signal(Signal::TERM);
-        eventually("the device to go", || reach(outside).ok());
+        // A connection that began on the device would keep its address, and wait for minutes.
+        client.exit_code();
+        assert_eq!(reach(outside), Ok(()));
     }
 
     let _hub = testbed.serve(&format!("{rules}\nvpn = {{ pool = '100.96.0.0/24' }}"));
