@@ -8,10 +8,13 @@ use farspan_mesh::proto::gossip::{Advertisement, Revocation, Signed};
 use farspan_mesh::proto::probe::{self, ProbeRequest};
 use farspan_mesh::proto::record::FramedRecord;
 use farspan_mesh::proto::requests::{
-    AcmeChallengeRequest, CircuitRequest, ClaimRequest, MeshRequest, PublishedFlowRequest,
-    SpeedtestRequest, TailRequest,
+    AcmeChallengeRequest, CircuitRequest, ClaimRequest, HolePunchRequest, MeshRequest,
+    PublishedFlowRequest, SpeedtestRequest, TailRequest,
 };
+use farspan_mesh::proto::seal::CircuitKeys;
 use farspan_model::codec::Message as _;
+use farspan_quic::proto::large_packet::{FRAGMENT_SIZE, PACKET_SIZE, Reassembler};
+use farspan_quic::proto::nat_probe::Probe;
 
 fn request<R: MeshRequest>(input: &Bytes) {
     if let Ok(request) = R::decode(input.clone()) {
@@ -36,6 +39,15 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Ok(signed) = Signed::decode(input.clone()) {
         assert_eq!(Signed::decode(signed.encode()), Ok(signed));
     }
+    if let Some(probe) = Probe::decode(&input) {
+        assert_eq!(probe.encode(), input);
+    }
+    let mut reassembler = Reassembler::default();
+    for fragment in input.chunks(FRAGMENT_SIZE.into()) {
+        let packet = reassembler.insert(([192, 0, 2, 1], 1).into(), fragment);
+        assert!(packet.is_none_or(|packet| packet.len() <= PACKET_SIZE.into()));
+    }
+    assert!(CircuitKeys::new(&[7; _], true).open(&input).is_err());
     assert!(parse_http_challenge(&input).is_ok());
     if let Ok(steps) = probe::decode_steps(input.clone()) {
         assert!(probe::decode_steps(probe::encode_steps(steps)).is_ok());
@@ -43,6 +55,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for check in [
         request::<AcmeChallengeRequest>,
         request::<ClaimRequest>,
+        request::<HolePunchRequest>,
         request::<ProbeRequest>,
         request::<CircuitRequest>,
         request::<SpeedtestRequest>,

@@ -187,7 +187,7 @@ fn udp_buffers(host: &ProcFs) -> Finding {
         [receive, send, wanted].map(|bytes| format_size(bytes as f64));
     Finding::ok("udp_buffers", format!("rmem_max is {shown_receive} and wmem_max {shown_send}; farspan asks for {asked}")).at(
         Warning.when(receive.min(send) < wanted),
-        format!("At 1 Gbit/s a socket holds {:.1} ms, so any longer pause drops packets of trunks, HTTP/3 and UDP flows.", receive.min(send) as f64 * 8e-6),
+        format!("At 1 Gbit/s a socket holds {:.1} ms, so any longer pause drops packets of HTTP/3 and UDP flows. Trunks make up for it with more sockets.", receive.min(send) as f64 * 8e-6),
         lines.collect::<Vec<_>>().join("\n"),
     )
 }

@@ -1,28 +1,29 @@
-//! A circuit is a path to a node through transit nodes. Each hop is a flow on that hop's trunk, so
-//! it has its own credit and recovers its own losses. The two ends run TLS through the circuit, as
-//! they would over TCP, so a transit node can neither read its traffic nor pose as either end.
+//! A circuit is a path to a node through transit nodes. Each hop is a flow of messages on that hop's
+//! trunk, which recovers its own losses. A transit node passes each message on as soon as it has it,
+//! whatever is missing before it. Only the [two ends](crate::transport) can open the messages.
 
 mod successor;
 
 use std::collections::HashSet;
 use std::future::poll_fn;
-use std::io::IoSlice;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use farspan_flow::{Channel, Stream, StreamIo, poll_yield};
+use farspan_flow::{Channel, DatagramChannel, EarlyData};
 use farspan_model::{CloseCode, CloseReason, Generation, NodeName, Party, Protocol};
 use tokio::time::{sleep, timeout};
 use tracing::debug;
 
 use crate::mesh::Unavailable;
+use crate::path::PathOrigin;
+use crate::proto::frame::{MULTIPATH_VERSION, TrunkBinding};
 use crate::proto::requests::CircuitRequest;
 use crate::proto::routing::MeshRoute;
-use crate::transport::FramedTransport;
-use crate::{IncomingFlow, MeshMember};
+use crate::transport::CircuitTransport;
+use crate::{IncomingFlow, MeshChannel, MeshMember};
 
 /// How long a node waits for its trunk to the next hop, as it must after an upgrade of either.
 const TRUNK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -32,8 +33,6 @@ const RETRY_DELAY: Duration = Duration::from_millis(200);
 /// How often a circuit checks that this node still offers transit. Once it does not, the circuit's
 /// ends have that long to migrate.
 const TRANSIT_CHECK: Duration = Duration::from_secs(5);
-/// The writes in one direction before the thread's other tasks may run.
-const WRITES_PER_POLL: usize = 16;
 
 impl MeshMember {
     pub(crate) async fn open_circuit(
@@ -47,13 +46,14 @@ impl MeshMember {
             let transit = after_successor.unwrap_or(&via);
             let remaining = transit.iter().chain([&name]).cloned().collect();
             let request = CircuitRequest { traversed: Vec::new(), remaining, generation };
-            let stream = match after_successor {
+            let hop = match after_successor {
                 Some(_) => self.hop_to_successor(&request).await?,
                 None => self.open_next_hop(request).await?,
             };
-            let (transport, peer) =
-                FramedTransport::connect(StreamIo(stream), self.dial_params(&name)).await?;
-            self.establish_path(transport, &peer, transit, true).await
+            let (transport, peer) = CircuitTransport::connect(hop, self.dial_params(&name)).await?;
+            let origin =
+                PathOrigin { via: transit.into(), ..PathOrigin::outbound(TrunkBinding::default()) };
+            self.establish_path(transport, &peer, origin).await
         };
         let outcome = timeout(OPEN_TIMEOUT + 6 * Duration::from_micros(cost.into()), open).await;
         let failure = outcome.context("it does not answer").flatten().err();
@@ -64,7 +64,9 @@ impl MeshMember {
         if let Some(peer) = self.mesh.state.lock().peers.get_mut(&name) {
             peer.pending_circuits.retain(|other| *other != generation);
             if let Some(cause) = failure.filter(|_| generation.is_none()) {
-                peer.last_error = Some(format!("through {}: {cause}", via[0]));
+                if peer.usable_path(Duration::ZERO).is_none() {
+                    peer.last_error = Some(format!("through {}: {cause}", via[0]));
+                }
                 peer.avoid(via, Instant::now());
             }
         }
@@ -83,26 +85,29 @@ impl MeshMember {
     /// Forwards a circuit, or terminates it if this node is its far end.
     fn accept_hop(self: Arc<Self>, flow: IncomingFlow<CircuitRequest>) {
         let IncomingFlow { entry, mut request, channel, .. } = flow;
-        let stream = channel.into_stream();
-        stream.confirm_connected();
+        channel.confirm_connected();
         // The trunk authenticates the nearest node. The other names only describe the path.
         if let Some(nearest) = request.traversed.first_mut() {
             *nearest = entry.clone();
         }
         if !request.remaining.is_empty() {
-            self.spawn_transit(entry, stream, request);
+            self.spawn_transit(entry, channel, request);
         } else if !request.traversed.is_empty() {
             let tls = self.credentials.server.clone();
             let budget = self.mesh.budget.clone();
-            let handshake =
-                async move { FramedTransport::accept(StreamIo(stream), &tls, &budget).await };
+            let handshake = async move { CircuitTransport::accept(channel, &tls, &budget).await };
             tokio::spawn(self.accept(Box::pin(handshake), request.traversed.into()));
         }
     }
 
     /// The circuit's memory counts against `neighbour`, so the circuit is closed if that neighbour
     /// holds the most when memory is short. Its ends then open another.
-    fn spawn_transit(self: Arc<Self>, neighbour: NodeName, from: Stream, request: CircuitRequest) {
+    fn spawn_transit(
+        self: Arc<Self>,
+        neighbour: NodeName,
+        from: MeshChannel,
+        request: CircuitRequest,
+    ) {
         let Some(service) = self.mesh.transit_state.get() else { return };
         let mut permit = service.open_connection((Ipv4Addr::UNSPECIFIED, 0).into());
         permit.discard();
@@ -117,7 +122,7 @@ impl MeshMember {
     async fn transit(
         &self,
         neighbour: &NodeName,
-        from: &Stream,
+        from: &MeshChannel,
         request: CircuitRequest,
     ) -> CloseReason {
         let local = self.mesh.name();
@@ -143,20 +148,19 @@ impl MeshMember {
     }
 
     /// Connects `from` to the next hop of `request`, until either ends.
-    async fn forward_circuit(&self, from: &Stream, mut request: CircuitRequest) -> CloseReason {
+    async fn forward_circuit(
+        &self,
+        from: &MeshChannel,
+        mut request: CircuitRequest,
+    ) -> CloseReason {
         request.traversed.insert(0, self.mesh.name().clone());
         let to = match self.open_next_hop(request).await {
             Ok(to) => to,
             Err(reason) => return reason,
         };
-        let reason = poll_fn(|cx| {
-            // The end of either direction ends the circuit, since its two ends close inside TLS.
-            if poll_copy(cx, from, &to).is_ready() | poll_copy(cx, &to, from).is_ready() {
-                let reset = CloseCode::Reset.by(Party::Peer);
-                return Poll::Ready(reset.with_detail("it has hung up"));
-            }
-            let from_reset = from.poll_reset(cx);
-            if from_reset.is_ready() { from_reset } else { to.poll_reset(cx) }
+        let reason = poll_fn(|cx| match poll_forward(cx, from, &to) {
+            Poll::Pending => poll_forward(cx, &to, from),
+            ended => ended,
         });
         let reason = reason.await;
         to.close(&reason);
@@ -164,7 +168,7 @@ impl MeshMember {
     }
 
     /// Opens the hop to the first node of `request.remaining`.
-    async fn open_next_hop(&self, mut request: CircuitRequest) -> Result<Stream, CloseReason> {
+    async fn open_next_hop(&self, mut request: CircuitRequest) -> Result<MeshChannel, CloseReason> {
         let local = self.mesh.name();
         let next = request.remaining.remove(0);
         let generation = request.generation.filter(|_| request.remaining.is_empty());
@@ -176,6 +180,11 @@ impl MeshMember {
                 None => peer.active(),
             });
             let trunk = worker.and_then(|worker| worker.best_trunk(local, Instant::now()));
+            if trunk.is_some_and(|trunk| trunk.info.version < MULTIPATH_VERSION) {
+                return Err(Unavailable::Permanent(CloseCode::Unsupported.by(Party::Peer).with_detail(
+                    format_args!("{next} runs an older release, which cannot be on a path with transit nodes; upgrade {next}"),
+                )));
+            }
             trunk.and_then(|trunk| trunk.hop_session.clone()).ok_or_else(|| {
                 let reason = CloseCode::NodeDown.by(Party::Peer);
                 Unavailable::Temporary(
@@ -183,21 +192,23 @@ impl MeshMember {
                 )
             })
         });
-        Ok(hop.await?.open(Protocol::Tcp, &request)?.into_stream())
+        hop.await?.open(Protocol::Tcp, &request)
     }
 }
 
-/// Moves bytes without a buffer of its own, and is ready when `from` has ended.
-fn poll_copy(cx: &mut Context<'_>, from: &Stream, to: &Stream) -> Poll<()> {
-    let farspan_flow::End::Boxed(from) = from else { return Poll::Ready(()) };
-    for _ in 0..WRITES_PER_POLL {
-        let mut chunks = Vec::new();
-        ready!(from.poll_peek(cx, &mut chunks));
-        let slices: Vec<_> = chunks.iter().map(|chunk| IoSlice::new(chunk)).collect();
-        if slices.is_empty() {
-            return Poll::Ready(());
-        }
-        from.consume(ready!(to.poll_write(cx, &slices)).unwrap_or(0));
+/// Passes on what has arrived from one hop, and is ready once that hop has ended.
+fn poll_forward(cx: &mut Context<'_>, from: &MeshChannel, to: &MeshChannel) -> Poll<CloseReason> {
+    let reset = from.poll_reset(cx);
+    let messages = from.take_messages(cx);
+    if !messages.is_empty()
+        && let Err(reason) = to.send_messages(messages)
+    {
+        return Poll::Ready(reason);
     }
-    poll_yield(cx)
+    let mut datagrams = Vec::new();
+    while from.poll_receive(cx, &mut datagrams).is_ready() {}
+    if !datagrams.is_empty() {
+        to.send(&datagrams.iter().map(|datagram| &datagram[..]).collect::<Vec<_>>());
+    }
+    reset
 }

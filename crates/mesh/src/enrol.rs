@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use farspan_flow::Budget;
+use farspan_model::NodeName;
 use farspan_model::codec::Message;
-use farspan_model::{NodeName, TransportKind};
-use farspan_net::{CONNECT_TIMEOUT, Dialer};
+use farspan_net::CONNECT_TIMEOUT;
 use farspan_quic::{Disconnect, PeerInfo};
 use rcgen::KeyPair;
 use tokio::time::timeout;
@@ -18,7 +18,7 @@ use tracing::{info, warn};
 use crate::MeshMember;
 use crate::proto::enrol::{EnrolReply, EnrolRequest, JoinRequest};
 use crate::proto::token::JoinToken;
-use crate::transport::{DialAddresses, DialParams, Transport, dial};
+use crate::transport::{DialAddresses, DialParams, Dialled, Transport, TrunkDialer};
 use crate::trust::{
     CaError, CertSubject, Inviter, NodeIdentity, RemoteCa, invitation_id, node_key, tls,
 };
@@ -40,10 +40,9 @@ pub async fn join(
     folder: &Path,
     token: &JoinToken,
     name: NodeName,
-    dialer: &Dialer,
-    transports: &[TransportKind],
+    dialer: &TrunkDialer,
 ) -> Result<NodeIdentity, JoinError> {
-    join_with(node_key(folder)?, folder, token, name, dialer, transports).await
+    join_with(node_key(folder)?, folder, token, name, dialer).await
 }
 
 /// Like [`join`], but with a new key, for a node whose key is revoked. The node keeps its `old`
@@ -53,11 +52,9 @@ pub async fn rejoin(
     folder: &Path,
     token: &JoinToken,
     name: NodeName,
-    dialer: &Dialer,
-    transports: &[TransportKind],
+    dialer: &TrunkDialer,
 ) -> Result<NodeIdentity, JoinError> {
-    let identity =
-        join_with(old.next_key(folder)?, folder, token, name, dialer, transports).await?;
+    let identity = join_with(old.next_key(folder)?, folder, token, name, dialer).await?;
     identity.commit_key(folder)?;
     Ok(identity)
 }
@@ -66,14 +63,13 @@ pub async fn rejoin(
 pub async fn is_member(
     identity: &NodeIdentity,
     token: &JoinToken,
-    dialer: &Dialer,
-    transports: &[TransportKind],
+    dialer: &TrunkDialer,
 ) -> Result<bool, JoinError> {
     let request = EnrolRequest::Membership {
         name: identity.name.clone(),
         public_key: public_key(&identity.key)?,
     };
-    match exchange(request, token, dialer, transports).await? {
+    match exchange(request, token, dialer).await? {
         (EnrolReply::Membership { is_member }, _) => Ok(is_member),
         _ => Err(anyhow!("the inviter answered another question"))?,
     }
@@ -84,12 +80,11 @@ async fn join_with(
     folder: &Path,
     token: &JoinToken,
     name: NodeName,
-    dialer: &Dialer,
-    transports: &[TransportKind],
+    dialer: &TrunkDialer,
 ) -> Result<NodeIdentity, JoinError> {
     let public_key = public_key(&key)?;
     let request = JoinRequest { secret: token.secret.clone(), name: name.clone(), public_key };
-    let (reply, peer) = exchange(EnrolRequest::Join(request), token, dialer, transports).await?;
+    let (reply, peer) = exchange(EnrolRequest::Join(request), token, dialer).await?;
     let certificate = match reply {
         EnrolReply::Granted(certificate) => certificate.to_vec().into(),
         EnrolReply::Refused(reason) => {
@@ -123,17 +118,17 @@ async fn join_with(
 async fn exchange(
     request: EnrolRequest,
     token: &JoinToken,
-    dialer: &Dialer,
-    transports: &[TransportKind],
+    dialer: &TrunkDialer,
 ) -> Result<(EnrolReply, PeerInfo), JoinError> {
     let unreachable = |cause: Disconnect| {
         JoinError::Unreachable(format!("cannot join through {}: {cause}", token.inviter))
     };
     let tls = &tls::join_client(token.ca_fingerprint)?;
-    let params = DialParams { node: &token.inviter, tls, budget: &Budget::new(JOIN_BUDGET) };
+    let budget = &Budget::new(JOIN_BUDGET);
+    let params = DialParams::new(&token.inviter, tls, budget);
     let addresses = DialAddresses::trusted(&token.addresses);
-    let (mut transport, peer) =
-        dial(dialer, params, &addresses, transports).await.map_err(unreachable)?;
+    let Dialled { mut transport, peer, .. } =
+        dialer.dial(params, &addresses).await.map_err(unreachable)?;
     transport.send_first(request.encode());
     let reply = timeout(CONNECT_TIMEOUT, transport.receive_first()).await;
     let reply = reply.unwrap_or(Err(Disconnect::other("it did not reply"))).map_err(unreachable)?;

@@ -31,6 +31,10 @@ impl MeshMember {
     ) -> Result<(), ProtocolViolation> {
         match &frame {
             ControlFrame::Ping | ControlFrame::Hello { .. } => {}
+            ControlFrame::Connections(counts) => {
+                path.set_peer_wish(*counts);
+                self.mesh.wakeup.notify_one();
+            }
             ControlFrame::Draining => {
                 path.session.set_draining();
                 self.mesh.wakeup.notify_one();
@@ -117,6 +121,7 @@ impl MeshMember {
             certificate: self.credentials.certificate(),
             addresses: state.settings.addresses.clone(),
             links: state.advertiser.links().clone().into_iter().collect(),
+            is_multihomed: state.settings.is_multihomed,
         };
         match self.credentials.sign(&advertisement) {
             Ok(signed) => self.handle_gossip(state, None, ControlFrame::Advertisement(signed)),

@@ -31,6 +31,7 @@ pub(crate) struct LinkStateDb {
 
 pub(crate) struct LsdbEntry {
     pub addresses: Vec<AdvertisedAddress>,
+    pub is_multihomed: bool,
     pub serial: u64,
     pub generation: Generation,
     key: [u8; 32],
@@ -120,14 +121,29 @@ impl LinkStateDb {
         }
         let key = credentials.verify_advertisement(&advertisement, &signed);
         let key = key.filter(|key| !self.is_revoked(key)).ok_or(Rejected::NotAuthentic)?;
-        let Advertisement { name, serial, generation, is_transit, addresses, links, .. } =
-            advertisement;
+        let Advertisement {
+            name,
+            serial,
+            generation,
+            is_transit,
+            addresses,
+            links,
+            is_multihomed,
+            ..
+        } = advertisement;
         let old = self.advertisements.get(&name);
         self.is_dirty |=
             old.is_none_or(|old| old.addresses != addresses || old.generation != generation);
         let links = links.into_iter().collect();
         self.topology.insert(name.clone(), LinkState { serial, is_transit, links });
-        let entry = LsdbEntry { addresses, serial, generation, key, signed: raw.to_vec().into() };
+        let entry = LsdbEntry {
+            addresses,
+            is_multihomed,
+            serial,
+            generation,
+            key,
+            signed: raw.to_vec().into(),
+        };
         self.advertisements.insert(name.clone(), entry);
         self.version += 1;
         Ok(GossipKey::Advertisement(name))
@@ -228,6 +244,7 @@ mod tests {
             certificate: certificate.certificate(),
             addresses: Vec::new(),
             links: Vec::new(),
+            is_multihomed: false,
         };
         ControlFrame::Advertisement(signer.sign(&advertisement).unwrap())
     }

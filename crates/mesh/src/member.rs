@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use farspan_model::NodeName;
 use farspan_net::{Dialer, Runtimes};
+use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -18,7 +19,7 @@ use tracing::warn;
 use crate::Mesh;
 use crate::link_state::StoredLsdb;
 use crate::mesh::MeshState;
-use crate::proto::frame::ControlFrame;
+use crate::proto::frame::{ControlFrame, NodeResources, TrunkBinding};
 use crate::proto::requests::MAX_TRANSIT;
 use crate::proto::routing::LinkCosts;
 use crate::session::FlowHandlers;
@@ -41,6 +42,7 @@ pub struct MeshMember {
     pub(crate) setup: MemberSetup,
     /// The address of the mesh port.
     pub(crate) listen: Option<SocketAddr>,
+    pub(crate) resources: NodeResources,
 }
 
 #[derive(Clone)]
@@ -64,6 +66,10 @@ impl MeshMember {
     ) -> Result<(Arc<Self>, Option<TrunkListener>)> {
         let inviter = identity.inviter.clone();
         let credentials = NodeCredentials::new(identity)?;
+        let resources = NodeResources {
+            threads: setup.runtimes.count() as u32,
+            receive_buffer: farspan_sys::udp::receive_buffer_size().unwrap_or_default() as u32,
+        };
         let member = Arc::new(Self {
             mesh: mesh.clone(),
             credentials,
@@ -72,6 +78,7 @@ impl MeshMember {
             hop_handlers: Arc::default(),
             setup,
             listen: sockets.as_ref().map(MeshSockets::address),
+            resources,
         });
         let stored = StoredLsdb::load(&member.setup.state_dir).unwrap_or_else(|error| {
             let cause = error.root_cause();
@@ -84,6 +91,7 @@ impl MeshMember {
         member.read_roster()?;
         member.inviter.iter().for_each(|inviter| mesh.add_peer(inviter.name.clone()));
         member.serve_circuits();
+        member.serve_hole_punches();
         member.serve_renewals();
         crate::speedtest::serve(mesh);
 
@@ -129,7 +137,14 @@ impl MeshMember {
     }
 
     pub(crate) fn dial_params<'a>(&'a self, node: &'a NodeName) -> DialParams<'a> {
-        DialParams { node, tls: &self.credentials.client, budget: &self.mesh.budget }
+        DialParams::new(node, &self.credentials.client, &self.mesh.budget)
+    }
+
+    /// The thread for a trunk's connection `number`. Consecutive numbers get different threads.
+    pub(crate) fn runtime_for(&self, trunk: TrunkBinding, number: usize) -> &Handle {
+        let runtimes = &self.setup.runtimes;
+        let index = (usize::from(trunk.id as u8) + number) % runtimes.count();
+        runtimes.iter().nth(index).unwrap_or_else(|| runtimes.next())
     }
 
     async fn tick_loop(self: Arc<Self>) {
@@ -157,7 +172,7 @@ impl MeshMember {
         state.is_synced |= trunks.clone().any(|(_, trunk)| now >= trunk.created + SYNC_TIME);
         let links: LinkCosts = trunks.map(|(name, trunk)| (name.clone(), trunk.cost())).collect();
         let has_changed = state.advertiser.update_links(links);
-        if !state.is_draining && state.advertiser.take_due(now) {
+        if !state.is_draining && state.advertiser.take_due(now, state.peers.len() + 1) {
             self.advertise(state);
         }
         if routed_version.replace(state.lsdb.version) != Some(state.lsdb.version) || has_changed {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use farspan_flow::{Budget, ServiceState};
 use farspan_model::{
-    AdvertisedAddress, CloseCode, CloseReason, Generation, NodeName, Party, Protocol, TransportKind,
+    AdvertisedAddress, CloseCode, CloseReason, Generation, NodeName, Party, Protocol,
 };
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -19,6 +19,7 @@ use crate::proto::frame::ControlFrame;
 use crate::proto::requests::MeshRequest;
 use crate::proto::routing::{Advertiser, RouteTable};
 use crate::session::{FlowHandlers, IncomingFlow, MeshChannel};
+use crate::transport::TrunkDialer;
 
 /// A path that has been dead for less than this still takes new flows, which migrate with the old.
 const DEAD_PATH_GRACE: Duration = Duration::from_secs(3);
@@ -44,11 +45,12 @@ pub struct Mesh {
 }
 
 /// The settings that a reload may change.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct MeshSettings {
     pub addresses: Vec<AdvertisedAddress>,
-    /// The transports to dial with, in order of preference.
-    pub transports: Vec<TransportKind>,
+    /// Whether each of the addresses is on another uplink.
+    pub is_multihomed: bool,
+    pub dialer: TrunkDialer,
     pub is_transit: bool,
     /// The nodes that services name. A path to each is kept open.
     pub wanted: BTreeSet<NodeName>,
@@ -102,7 +104,10 @@ impl Mesh {
     pub fn configure(&self, settings: MeshSettings) {
         let mut state = self.state.lock();
         let old = &state.settings;
-        if settings.addresses != old.addresses || settings.is_transit != old.is_transit {
+        if settings.addresses != old.addresses
+            || settings.is_transit != old.is_transit
+            || settings.is_multihomed != old.is_multihomed
+        {
             state.advertiser.mark_stale();
         }
         state.settings = settings;

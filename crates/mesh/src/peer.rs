@@ -2,16 +2,18 @@
 //! A node has several workers while it drains after an upgrade, and new flows go to the newest.
 
 mod limits;
+mod worker;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_model::{Generation, NodeName};
+pub(crate) use worker::PeerSession;
 
+use crate::hole_punch::PunchState;
 use crate::neighbours::DialState;
 use crate::path::PeerPath;
-use crate::proto::routing::Hysteresis;
 use crate::session::Session;
 
 /// This is far longer than a worker takes to prove healthy once it has made a trunk.
@@ -20,8 +22,6 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
 const AVOID_TIME: Duration = Duration::from_secs(10);
 /// The most workers of one peer with a session. It is twice as many as a supervisor lets drain.
 const MAX_SESSIONS: usize = 128;
-/// The most paths to one worker. Beyond that, the oldest path that is not in use is closed.
-const MAX_PATHS: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct MeshPeer {
@@ -34,21 +34,10 @@ pub(crate) struct MeshPeer {
     pub avoided: BTreeMap<NodeName, Instant>,
     /// The workers to which a circuit is being opened. `None` stands for the one that serves.
     pub pending_circuits: Vec<Option<Generation>>,
-    pub dial: DialState,
+    /// The state of dialling for each uplink, by its number in a trunk's binding.
+    pub dials: BTreeMap<u32, DialState>,
+    pub punch: PunchState,
     pub rates: limits::PeerRateLimits,
-}
-
-/// The session with one worker, and the paths that lead to that worker.
-pub(crate) struct PeerSession {
-    pub generation: Generation,
-    pub session: Arc<Session>,
-    /// The paths, oldest first.
-    pub paths: Vec<Arc<PeerPath>>,
-    /// The path that the session sends on. It is one of `paths`, and may be dead.
-    pub current: Option<Arc<PeerPath>>,
-    pub hysteresis: Hysteresis,
-    /// When `current` was last found alive.
-    pub last_alive: Instant,
 }
 
 impl MeshPeer {
@@ -121,62 +110,6 @@ impl MeshPeer {
         for worker in self.sessions.extract_if(.., |worker| is_selected(worker)) {
             worker.session.close(reason);
             worker.paths.iter().for_each(|path| path.close(reason));
-        }
-    }
-}
-
-impl PeerSession {
-    fn new(generation: Generation, session: Arc<Session>) -> Self {
-        Self {
-            generation,
-            session,
-            paths: Vec::new(),
-            current: None,
-            hysteresis: Hysteresis::default(),
-            last_alive: Instant::now(),
-        }
-    }
-
-    pub fn is_alive(&self, now: Instant) -> bool {
-        self.current.as_ref().is_some_and(|path| path.is_alive(now))
-    }
-
-    pub fn is_draining(&self) -> bool {
-        self.session.is_draining()
-    }
-
-    pub fn is_current(&self, path: &PeerPath) -> bool {
-        self.current.as_ref().is_some_and(|current| current.id == path.id)
-    }
-
-    /// The live trunk with the best transport. Among equals it is the one that the node with the
-    /// lower name dialled, so that both ends choose the same trunk.
-    pub fn best_trunk(&self, local: &NodeName, now: Instant) -> Option<&Arc<PeerPath>> {
-        let trunks = self.paths.iter().filter(|path| path.is_trunk() && path.is_alive(now));
-        trunks.min_by_key(|path| {
-            (path.transport(), path.info.is_outbound != (*local < path.info.name))
-        })
-    }
-
-    /// Adds a path, and switches to it unless the current path is alive.
-    pub fn add_path(&mut self, path: Arc<PeerPath>, now: Instant) {
-        if self.paths.len() == MAX_PATHS {
-            let oldest_unused = usize::from(self.is_current(&self.paths[0]));
-            self.paths
-                .remove(oldest_unused)
-                .close("there are too many paths between the two nodes");
-        }
-        self.paths.push(path.clone());
-        if !self.is_alive(now) {
-            self.switch_path(path);
-        }
-    }
-
-    pub fn switch_path(&mut self, path: Arc<PeerPath>) {
-        if !self.is_current(&path) {
-            path.activate();
-            self.current = Some(path);
-            self.hysteresis = Hysteresis::default();
         }
     }
 }

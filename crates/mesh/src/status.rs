@@ -1,5 +1,6 @@
 //! The reports behind `farspan mesh nodes` and `farspan mesh route`. Their JSON forms are public.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_model::units::millis;
@@ -8,7 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::Mesh;
 use crate::mesh::MeshState;
-use crate::peer::MeshPeer;
+use crate::path::PeerPath;
+use crate::peer::{MeshPeer, PeerSession};
 use crate::proto::routing::{Cost, Link};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,6 +27,27 @@ pub struct NodeStatus {
     pub last_error: Option<String>,
     /// The nodes from this one to that one.
     pub path: Vec<String>,
+    /// Every path to that node that is open, the best first.
+    #[serde(default)]
+    pub paths: Vec<PathStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PathStatus {
+    /// The nodes from this one to that one.
+    pub path: Vec<String>,
+    /// `active`, `standby`, `unused` or `down`.
+    pub state: String,
+    /// This and the fields up to `through_nat` are only for a direct path.
+    pub transport: Option<String>,
+    pub address: Option<String>,
+    /// The uplink that this node dialled by.
+    pub uplink: Option<String>,
+    pub through_nat: bool,
+    pub connections: usize,
+    pub rtt_ms: f64,
+    /// The bytes that this node's flows have sent on the path while it was active or on standby.
+    pub sent_bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -99,7 +122,37 @@ impl Mesh {
             mtu: trunk.and_then(|trunk| trunk.stats().mtu),
             last_error: peer.last_error.clone(),
             path: nodes.map(NodeName::to_string).collect(),
+            paths: peer.active().map_or_else(Vec::new, |worker| self.path_statuses(worker)),
         }
+    }
+
+    fn path_statuses(&self, worker: &PeerSession) -> Vec<PathStatus> {
+        let now = Instant::now();
+        let mut paths: Vec<_> = worker.paths.iter().collect();
+        paths.sort_by_key(|path| (!worker.is_current(path), !worker.is_assigned(path)));
+        let status = |path: &Arc<PeerPath>| {
+            let info = &path.info;
+            let nodes = [self.name()].into_iter().chain(&*info.via).chain([&info.name]);
+            let state = match worker.is_assigned(path) {
+                _ if !path.is_alive(now) => "down",
+                true if worker.is_current(path) || worker.backup.is_bonded => "active",
+                true => "standby",
+                false => "unused",
+            };
+            let uplink = info.target.as_ref().and_then(|target| target.uplink.as_ref());
+            PathStatus {
+                path: nodes.map(NodeName::to_string).collect(),
+                state: state.into(),
+                transport: info.transport.map(|transport| transport.to_string()),
+                address: info.address.map(|address| address.to_string()),
+                uplink: uplink.map(ToString::to_string),
+                through_nat: info.binding.is_punched,
+                connections: path.connection_count(),
+                rtt_ms: millis(path.stats().rtt),
+                sent_bytes: worker.session.sent_on(path.id),
+            }
+        };
+        paths.into_iter().map(status).collect()
     }
 }
 

@@ -14,6 +14,7 @@ use noq_proto::{
 };
 
 use crate::controller::SharedController;
+use crate::proto::large_packet;
 
 const CID_LENGTH: usize = 10;
 /// The size of the IPv6 and UDP headers.
@@ -85,6 +86,12 @@ pub fn mtu_discovery(peer: IpAddr) -> MtuDiscoveryConfig {
     let mut config = MtuDiscoveryConfig::default();
     config.upper_bound((max_mtu - HEADERS) as u16);
     config
+}
+
+/// Makes a connection send and expect [large packets](large_packet) from its start.
+pub fn use_large_packets(config: &mut TransportConfig) {
+    let size = large_packet::PACKET_SIZE;
+    config.initial_mtu(size).min_mtu(size).mtu_discovery_config(None);
 }
 
 /// Adds the settings that all connections share to an application's `config`.

@@ -1,6 +1,7 @@
 //! The driver of one connection. A connection makes progress only while it is polled. Each poll
 //! handles timers, then received data, and then sends as much as the congestion controller allows.
 
+use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -13,21 +14,25 @@ use farspan_model::TransportKind;
 use farspan_net::handshake_limit::HandshakeSlot;
 use farspan_sys::udp::MAX_SEGMENTS;
 use noq_proto::crypto::rustls::HandshakeData;
-use noq_proto::{Connection, ConnectionHandle, EndpointEvent, Event, PathId, VarInt};
+use noq_proto::{Connection, ConnectionHandle, EndpointEvent, Event, PathEvent, PathId, VarInt};
 use rustls::pki_types::CertificateDer;
-use tokio::task::AbortHandle;
 use tokio::time::Sleep;
 
-use crate::controller::SharedController;
-use crate::socket::{QuicSocket, SocketState};
+use crate::controller::{SharedCongestion, SharedController};
+use crate::proto::large_packet::Fragmenter;
+use crate::socket::{QuicSocket, SocketState, UnsentPackets};
 use crate::{
-    ApplicationError, Disconnect, DriveContext, PathStats, PeerInfo, QuicApplication, SendStatus,
+    ApplicationError, ClientSocket, Disconnect, DriveContext, PathStats, PeerInfo, QuicApplication,
+    SendStatus,
 };
 
 /// The most bytes that one poll sends before the socket is read again.
 const BYTES_PER_POLL: i64 = 256 << 10;
 /// The most bytes that the kernel segments in one call (GSO).
 const MAX_BURST: usize = 65_507;
+/// How soon a full socket is tried again. Waiting for it to become writable would instead wake the
+/// thread after every batch, full or not.
+const SEND_RETRY: Duration = Duration::from_millis(1);
 const LINGER: Duration = Duration::from_millis(250);
 
 pub struct QuicConnection {
@@ -38,8 +43,13 @@ pub struct QuicConnection {
     established: bool,
     closed: Option<Disconnect>,
     slot: Option<HandshakeSlot>,
-    /// The task that reads the socket, if this connection has one to itself.
-    reader: Option<AbortHandle>,
+    /// Keeps the socket read, unless it is a listener's.
+    client: Option<ClientSocket>,
+    /// Packets that the socket had no room for. They go before any others.
+    unsent: Option<UnsentPackets>,
+    observed_address: Option<SocketAddr>,
+    /// This is present if the connection has large packets.
+    fragmenter: Option<Fragmenter>,
 }
 
 impl QuicConnection {
@@ -48,17 +58,20 @@ impl QuicConnection {
         handle: ConnectionHandle,
         controller: SharedController,
         slot: Option<HandshakeSlot>,
-        reader: Option<AbortHandle>,
+        is_large: bool,
     ) -> Self {
         Self {
             timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
             established: false,
             closed: None,
+            client: ClientSocket::of(&socket),
+            unsent: None,
+            observed_address: None,
+            fragmenter: is_large.then(Fragmenter::default),
             socket,
             handle,
             controller,
             slot,
-            reader,
         }
     }
 
@@ -81,6 +94,24 @@ impl QuicConnection {
         self.with_quic(|quic| handshake_data(quic)?.server_name)
     }
 
+    /// The socket that this connection runs on, unless that is a listener's.
+    pub fn client_socket(&self) -> Option<ClientSocket> {
+        self.client.clone()
+    }
+
+    pub fn has_large_packets(&self) -> bool {
+        self.fragmenter.is_some()
+    }
+
+    pub fn congestion(&self) -> SharedCongestion {
+        self.controller.lock().share()
+    }
+
+    /// Sends under the controller of another connection that takes the same network path.
+    pub fn share_congestion(&self, congestion: SharedCongestion) {
+        self.controller.lock().borrow_from(congestion);
+    }
+
     /// Stops counting this connection against the limit on unauthenticated handshakes.
     pub fn release_slot(&mut self) {
         if let Some(slot) = self.slot.take() {
@@ -101,6 +132,7 @@ impl QuicConnection {
             let now = Instant::now();
             let code = VarInt::from_u64(code).unwrap_or_default();
             entry.quic.close(now, code, Bytes::copy_from_slice(reason.as_bytes()));
+            self.unsent = None;
             self.transmit(now, &mut entry.quic, buffer);
         }
     }
@@ -119,7 +151,7 @@ impl QuicConnection {
     ) -> Poll<Disconnect> {
         let now = Instant::now();
         let socket = self.socket.clone();
-        let SocketState { endpoint, connections, buffer, failure } = &mut *socket.state.lock();
+        let SocketState { endpoint, connections, buffer, failure, .. } = &mut *socket.state.lock();
         let Some(entry) = connections.get_mut(&self.handle) else {
             return Poll::Ready(self.closed.clone().unwrap_or(Disconnect::TimedOut));
         };
@@ -152,18 +184,19 @@ impl QuicConnection {
             return Poll::Ready(closed.clone());
         }
 
-        let mut controller = self.controller.lock();
-        if status.idle {
-            controller.congestion.on_idle();
-        }
-        if status.blocked && controller.congestion.capacity() > 0 {
-            return poll_yield(cx);
-        }
-        let send_at = controller
-            .congestion
-            .next_send_time()
-            .filter(|_| status.blocked || controller.cwnd_limited);
-        drop(controller);
+        let send_at = if self.unsent.is_some() {
+            Some(now + SEND_RETRY)
+        } else {
+            let controller = self.controller.lock();
+            let mut congestion = controller.congestion();
+            if status.idle {
+                congestion.on_idle();
+            }
+            if status.blocked && congestion.capacity() > 0 {
+                return poll_yield(cx);
+            }
+            congestion.next_send_time().filter(|_| status.blocked || controller.cwnd_limited)
+        };
         match [quic.poll_timeout(), send_at, status.wake_at].into_iter().flatten().min() {
             Some(deadline) => self.poll_timer(cx, deadline),
             None => Poll::Pending,
@@ -181,6 +214,9 @@ impl QuicConnection {
             match &event {
                 Event::Connected => self.established = true,
                 Event::ConnectionLost { reason } => self.closed = Some(reason.into()),
+                Event::Path(PathEvent::ObservedAddr { addr, .. }) => {
+                    self.observed_address = Some(*addr)
+                }
                 _ => {}
             }
             application.on_event(quic, event)?;
@@ -188,24 +224,32 @@ impl QuicConnection {
         if self.closed.is_some() {
             return Ok(SendStatus::default());
         }
+        self.unsent = self.unsent.take().and_then(|packets| self.socket.resend(packets));
         let capacity = {
-            let congestion = &mut self.controller.lock().congestion;
+            let controller = self.controller.lock();
+            let mut congestion = controller.congestion();
             congestion.advance(now);
-            congestion.capacity().min(BYTES_PER_POLL)
+            congestion.capacity().min(if self.unsent.is_some() { 0 } else { BYTES_PER_POLL })
         };
         let stats = self.read_stats(quic);
         application.drive(cx, quic, DriveContext { now, stats, capacity })
     }
 
-    fn transmit(&self, now: Instant, quic: &mut Connection, buffer: &mut Vec<u8>) {
+    fn transmit(&mut self, now: Instant, quic: &mut Connection, buffer: &mut Vec<u8>) {
         let packets = (MAX_BURST / usize::from(quic.current_mtu())).min(MAX_SEGMENTS);
         let packets = NonZeroUsize::new(packets).unwrap_or(NonZeroUsize::MIN);
-        self.controller.lock().cwnd_limited = false;
+        self.controller.lock().start_batch();
         buffer.clear();
-        while let Some(transmit) = quic.poll_transmit(now, packets, buffer) {
-            self.socket.transmit(&transmit, buffer);
+        while self.unsent.is_none()
+            && let Some(transmit) = quic.poll_transmit(now, packets, buffer)
+        {
+            self.unsent = match &mut self.fragmenter {
+                Some(fragmenter) => self.socket.transmit_large(&transmit, buffer, fragmenter),
+                None => self.socket.transmit(&transmit, buffer),
+            };
             buffer.clear();
         }
+        self.controller.lock().end_batch(now);
     }
 
     /// Moving a timer wakes the runtime, so a timer that would only fire early is left alone.
@@ -225,14 +269,16 @@ impl QuicConnection {
         let max_datagram = quic.datagrams().max_size();
         let mtu = quic.current_mtu();
         let controller = self.controller.lock();
+        let rate = controller.congestion().rate();
         PathStats {
             rtt: rtt.unwrap_or_default(),
-            rate: controller.congestion.rate(),
+            rate,
             loss: controller.loss(),
             last_ack: controller.last_ack,
             max_datagram: max_datagram.unwrap_or(0),
             mtu: Some(mtu),
             buffered: 0,
+            observed_address: self.observed_address,
         }
     }
 
@@ -247,9 +293,6 @@ impl Drop for QuicConnection {
         let mut state = self.socket.state.lock();
         state.connections.remove(&self.handle);
         state.endpoint.handle_event(self.handle, EndpointEvent::drained());
-        if let Some(reader) = &self.reader {
-            reader.abort();
-        }
     }
 }
 

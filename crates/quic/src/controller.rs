@@ -27,13 +27,28 @@ const LOSS_WINDOW: Duration = Duration::from_secs(60);
 /// One loss among fewer packets than this counts as one among this many.
 const MIN_LOSS_SAMPLE: f64 = 50.0;
 
-/// One connection's controller, shared between the driver and the library.
+/// The congestion controller of one network path. Several connections, on different threads, may
+/// share it, and together they then take no more of a bottleneck than one would.
+#[derive(Debug, Clone)]
+pub struct SharedCongestion(Arc<Mutex<CongestionController>>);
+
+/// One connection's adapter, shared between the driver and the library.
 #[derive(Debug, Clone)]
 pub struct SharedController(Arc<Mutex<ControllerState>>);
 
+/// The library reports each packet. This passes them on in batches, so that the lock which other
+/// threads take is not taken for each packet.
 #[derive(Debug)]
 pub struct ControllerState {
-    pub congestion: CongestionController,
+    congestion: SharedCongestion,
+    /// Whether the controller is another connection's, so that this one's failures do not reset it.
+    is_borrowed: bool,
+    /// This connection's part of the controller's bytes in flight.
+    in_flight: u64,
+    /// The bytes of the batch that is being sent.
+    batch: u64,
+    /// The library's congestion window for that batch.
+    window: u64,
     /// The library has packets that the window held back.
     pub cwnd_limited: bool,
     /// What the acknowledgement that is being read has covered so far.
@@ -46,7 +61,19 @@ pub struct ControllerState {
 
 impl SharedController {
     pub fn new(now: Instant) -> Self {
-        Self(Arc::new(Mutex::new(ControllerState::new(now))))
+        Self(Arc::new(Mutex::new(ControllerState {
+            congestion: SharedCongestion(Arc::new(CongestionController::new(now).into())),
+            is_borrowed: false,
+            in_flight: 0,
+            batch: 0,
+            window: SLACK as u64,
+            cwnd_limited: false,
+            ack: None,
+            last_ack: now,
+            lost_packets: 0,
+            recent_packets: 0.0,
+            recent_lost: 0.0,
+        })))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, ControllerState> {
@@ -55,17 +82,52 @@ impl SharedController {
 }
 
 impl ControllerState {
-    fn new(now: Instant) -> Self {
-        let congestion = CongestionController::new(now);
-        Self {
-            congestion,
-            cwnd_limited: false,
-            ack: None,
-            last_ack: now,
-            lost_packets: 0,
-            recent_packets: 0.0,
-            recent_lost: 0.0,
+    pub fn congestion(&self) -> MutexGuard<'_, CongestionController> {
+        self.congestion.0.lock()
+    }
+
+    pub fn share(&self) -> SharedCongestion {
+        self.congestion.clone()
+    }
+
+    /// Gives up this connection's own controller for `congestion`.
+    pub fn borrow_from(&mut self, congestion: SharedCongestion) {
+        let in_flight = self.in_flight;
+        self.set_in_flight(0);
+        self.congestion = congestion;
+        self.is_borrowed = true;
+        self.set_in_flight(in_flight);
+    }
+
+    pub fn start_batch(&mut self) {
+        let capacity = self.congestion().capacity();
+        self.window = self.in_flight.saturating_add_signed(capacity + SLACK).max(SLACK as u64);
+        self.cwnd_limited = false;
+    }
+
+    pub fn end_batch(&mut self, now: Instant) {
+        if let bytes @ 1.. = std::mem::take(&mut self.batch) {
+            self.congestion().on_sent(now, bytes);
+            self.in_flight += bytes;
         }
+    }
+
+    fn set_in_flight(&mut self, bytes: u64) {
+        let previous = std::mem::replace(&mut self.in_flight, bytes);
+        if previous != bytes {
+            let mut congestion = self.congestion();
+            let total = (congestion.in_flight() + bytes).saturating_sub(previous);
+            congestion.set_in_flight(total);
+        }
+    }
+
+    /// Forgets what has been measured, after an outage or on a new network path.
+    fn reset(&mut self, now: Instant) {
+        if !self.is_borrowed {
+            self.congestion().on_persistent_congestion(now);
+        }
+        self.recent_packets = 0.0;
+        self.recent_lost = 0.0;
     }
 
     pub fn loss(&self) -> f64 {
@@ -80,17 +142,25 @@ impl ControllerState {
     }
 }
 
+impl Drop for ControllerState {
+    fn drop(&mut self) {
+        self.set_in_flight(0);
+    }
+}
+
 impl ControllerFactory for SharedController {
-    /// The library calls this again when the peer migrates, and the old measurements are void.
+    /// The library calls this again when the peer migrates.
     fn build(self: Arc<Self>, now: Instant, _mtu: u16) -> Box<dyn Controller> {
-        *self.lock() = ControllerState::new(now);
+        let mut state = self.lock();
+        state.set_in_flight(0);
+        state.reset(now);
         self.clone_box()
     }
 }
 
 impl Controller for SharedController {
-    fn on_packet_sent(&mut self, now: Instant, bytes: u16, _number: u64) {
-        self.lock().congestion.on_sent(now, bytes.into());
+    fn on_packet_sent(&mut self, _: Instant, bytes: u16, _number: u64) {
+        self.lock().batch += u64::from(bytes);
     }
 
     fn on_cwnd_limited(&mut self) {
@@ -108,12 +178,13 @@ impl Controller for SharedController {
     fn on_end_acks(&mut self, now: Instant, in_flight: u64, _: bool, _: Option<u64>) {
         let mut state = self.lock();
         if let Some(ack) = state.ack.take() {
-            state.congestion.on_ack(now, ack);
+            state.congestion().on_ack(now, ack);
+            state.in_flight = state.in_flight.saturating_sub(ack.bytes);
             let elapsed =
                 now.saturating_duration_since(std::mem::replace(&mut state.last_ack, now));
             state.update_loss(ack.packets, 0, elapsed);
         }
-        state.congestion.set_in_flight(in_flight);
+        state.set_in_flight(in_flight);
     }
 
     fn on_packet_lost(&mut self, _bytes: u16, _number: u64, _: Instant) {
@@ -132,23 +203,17 @@ impl Controller for SharedController {
         let mut state = self.lock();
         let packets = std::mem::take(&mut state.lost_packets);
         state.update_loss(packets, packets, Duration::ZERO);
-        state.congestion.on_lost(now, packets, bytes, sent);
+        state.congestion().on_lost(now, packets, bytes, sent);
+        state.in_flight = state.in_flight.saturating_sub(bytes);
         if persistent {
-            state.congestion.on_persistent_congestion(now);
-            // The losses of an outage say nothing about the path's usual loss rate.
-            state.recent_packets = 0.0;
-            state.recent_lost = 0.0;
+            state.reset(now);
         }
     }
 
     fn on_mtu_update(&mut self, _mtu: u16) {}
 
     fn window(&self) -> u64 {
-        let congestion = &self.lock().congestion;
-        congestion
-            .in_flight()
-            .saturating_add_signed(congestion.capacity() + SLACK)
-            .max(SLACK as u64)
+        self.lock().window
     }
 
     fn metrics(&self) -> ControllerMetrics {

@@ -21,6 +21,8 @@ pub struct PathStats {
     pub last_ack: Instant,
     /// The bytes that the connection holds for messages that are partly received or sent.
     pub buffered: usize,
+    /// This end's address as the peer sees it, if the peer reports that. The peer may lie.
+    pub observed_address: Option<SocketAddr>,
 }
 
 /// The other end of an established connection.

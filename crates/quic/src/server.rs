@@ -1,35 +1,20 @@
-//! A listening address: a [`QuicSocket`] for each thread, and the admission of new connections.
+//! A listening address: a group of [`QuicSocket`]s, spread over the threads.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
-use std::time::Instant;
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
 
 use farspan_flow::Budget;
 use farspan_model::CloseReason;
-use farspan_net::handshake_limit::{HandshakeDecision, HandshakeLimiter};
 use farspan_net::{BoundSockets, Runtimes};
 use farspan_sys::udp::RecvMessage;
-use noq_proto::{Endpoint, Incoming, TransportConfig};
+use noq_proto::Endpoint;
 use tokio::task::JoinSet;
 
-use crate::config::transport_config;
-use crate::controller::SharedController;
-use crate::socket::{PacketIo, QuicSocket, SocketState};
+use crate::admission::Admission;
+use crate::socket::{PacketIo, QuicSocket};
 use crate::worker_chain::{ThreadSocket, socket_for};
-use crate::{QuicConnection, ServerTls, WorkerChain};
-
-/// The protocol that serves a listener's connections.
-pub trait QuicAcceptor: Send + Sync {
-    /// The TLS configuration for `client`, or `None` to ignore the client.
-    fn tls(&self, client: IpAddr) -> Option<ServerTls>;
-
-    /// The parameters for an admitted client, whose first datagram had `size` bytes.
-    fn transport_config(&self, client: IpAddr, size: usize) -> TransportConfig;
-
-    /// Takes a connection before its handshake, on the thread that should run it.
-    fn accept(&self, connection: QuicConnection);
-}
+use crate::{QuicAcceptor, ServerTls, WorkerChain};
 
 /// A server accepts nothing until [`Self::spawn_readers`] is called.
 pub struct QuicServer {
@@ -48,9 +33,7 @@ struct Shared {
     address: SocketAddr,
     socket_count: usize,
     workers: Arc<WorkerChain>,
-    acceptor: Box<dyn QuicAcceptor>,
-    config: noq_proto::ServerConfig,
-    limiter: HandshakeLimiter,
+    admission: Arc<Admission>,
 }
 
 impl QuicServer {
@@ -71,9 +54,7 @@ impl QuicServer {
             address: bound.address,
             socket_count,
             workers: workers.clone(),
-            acceptor: Box::new(acceptor),
-            config: tls.quic.clone(),
-            limiter: HandshakeLimiter::default(),
+            admission: Admission::new(tls, acceptor).into(),
         });
         let mut sockets = Vec::new();
         for (index, (socket, runtime)) in bound.sockets.drain(..).zip(runtimes.cycle()).enumerate()
@@ -118,58 +99,7 @@ impl ServerSocket {
         is_own
     }
 
-    pub fn accept(&self, connection: QuicConnection) {
-        self.shared.acceptor.accept(connection);
-    }
-
-    /// Ignores a client's first packet, answers it with a Retry, or makes a connection of it.
-    pub fn handle_incoming(
-        &self,
-        now: Instant,
-        socket: &Arc<QuicSocket>,
-        state: &mut SocketState,
-        incoming: Incoming,
-        size: usize,
-    ) -> Option<QuicConnection> {
-        let Shared { acceptor, config, limiter, .. } = &*self.shared;
-        let SocketState { endpoint, buffer, .. } = state;
-        let client = incoming.remote_address().ip();
-        let Some(tls) = acceptor.tls(client) else {
-            endpoint.ignore(incoming);
-            return None;
-        };
-        let response = match limiter.admit(now, client, incoming.remote_address_validated()) {
-            HandshakeDecision::Ignore => {
-                endpoint.ignore(incoming);
-                None
-            }
-            HandshakeDecision::Retry => {
-                let retry = endpoint.retry(incoming, buffer);
-                retry.map_err(|error| endpoint.ignore(error.into_incoming())).ok()
-            }
-            HandshakeDecision::Accept(slot) => {
-                let transport = acceptor.transport_config(client, size);
-                let controller = SharedController::new(now);
-                let mut config = config.clone();
-                config.crypto = tls.quic.crypto;
-                config.transport_config(transport_config(transport, &controller));
-                match endpoint.accept(incoming, now, buffer, Some(Arc::new(config))) {
-                    Ok((handle, quic)) => {
-                        state.insert(handle, quic);
-                        let slot = Some(slot);
-                        return Some(QuicConnection::new(
-                            socket.clone(),
-                            handle,
-                            controller,
-                            slot,
-                            None,
-                        ));
-                    }
-                    Err(error) => error.response,
-                }
-            }
-        };
-        socket.transmit(&response?, buffer);
-        None
+    pub fn admission(&self) -> Weak<Admission> {
+        Arc::downgrade(&self.shared.admission)
     }
 }

@@ -14,12 +14,11 @@ use farspan_sys::udp::{RecvMessage, UdpAddresses};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
+use crate::proto::{LONG_HEADER, connection_id};
 use crate::socket::QuicSocket;
 
 /// How far a successor's number may be ahead, since each failed upgrade uses one up.
 const MAX_SUCCESSORS: u64 = 64;
-/// The header form bit in a packet's first byte (RFC 8999 §5).
-const LONG_HEADER: u8 = 0x80;
 
 /// This worker's links to its predecessors and its successor.
 pub struct WorkerChain {
@@ -147,11 +146,6 @@ fn decode_forwarded(forwarded: &[u8]) -> Option<(SocketAddr, RecvMessage<'_>)> {
 /// The index of the socket that the packet's connection ID names, in a group of `sockets`.
 pub fn socket_for(packet: &[u8], sockets: usize) -> Option<usize> {
     usize::from(*connection_id(packet)?.first()?).checked_rem(sockets)
-}
-
-/// Returns the packet from its destination connection ID on (RFC 8999 §5).
-fn connection_id(packet: &[u8]) -> Option<&[u8]> {
-    packet.get(if packet.first()? & LONG_HEADER == 0 { 1 } else { 6 }..)
 }
 
 #[cfg(test)]

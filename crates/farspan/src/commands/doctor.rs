@@ -152,7 +152,7 @@ fn sandbox(report: &farspan_sandbox::SandboxReport) -> Finding {
 }
 
 fn trunk(
-    NodeStatus { name, up, transport, rtt_ms, loss, mtu, last_error, path }: &NodeStatus,
+    NodeStatus { name, up, transport, rtt_ms, loss, mtu, last_error, path, .. }: &NodeStatus,
 ) -> Finding {
     let cause =
         last_error.as_ref().map(|why| format!("; the last failure: {why}")).unwrap_or_default();

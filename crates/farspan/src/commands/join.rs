@@ -8,9 +8,9 @@ use anyhow::{Context as _, Result, ensure};
 use farspan_config::ConfigError;
 use farspan_mesh::JoinError;
 use farspan_mesh::proto::token::JoinToken;
+use farspan_mesh::transport::TrunkDialer;
 use farspan_mesh::trust::{NodeIdentity, invitation_id};
 use farspan_model::NodeName;
-use farspan_net::Dialer;
 use farspan_node::config::Config;
 use farspan_node::control::ControlRequest;
 use farspan_node::membership::{identity, joining_name, rejoining_name};
@@ -37,12 +37,11 @@ pub async fn run(context: &CommandContext, args: &JoinArgs) -> Result<()> {
     let config_file = ConfigFile::find(context)?;
     let config = &config_file.config;
     let folder = &config.node.state_dir;
-    let dialer = Dialer::default();
-    let transports = config.mesh.transports();
+    let dialer = config.mesh.trunk_dialer(Default::default())?;
     let name = match identity(config)? {
         None => {
             let name = joining_name(config, &token)?;
-            farspan_mesh::join(folder, &token, name.clone(), &dialer, &transports).await?;
+            farspan_mesh::join(folder, &token, name.clone(), &dialer).await?;
             eprint(format_args!(
                 "Joined the mesh of {} as {name}. The keys are in {}.",
                 token.inviter,
@@ -53,14 +52,12 @@ pub async fn run(context: &CommandContext, args: &JoinArgs) -> Result<()> {
         Some(old) => match identity_state(config, &old, &token, &dialer).await? {
             IdentityState::Member => old.name,
             IdentityState::Expired => {
-                let new =
-                    farspan_mesh::join(folder, &token, old.name, &dialer, &transports).await?;
+                let new = farspan_mesh::join(folder, &token, old.name, &dialer).await?;
                 return restart_as(config, &new.name, "a new certificate").await;
             }
             IdentityState::Revoked => {
                 let name = rejoining_name(config, &old, &token)?;
-                let new =
-                    farspan_mesh::rejoin(&old, folder, &token, name, &dialer, &transports).await?;
+                let new = farspan_mesh::rejoin(&old, folder, &token, name, &dialer).await?;
                 return restart_as(config, &new.name, "a new key").await;
             }
         },
@@ -88,7 +85,7 @@ async fn identity_state(
     config: &Config,
     identity: &NodeIdentity,
     token: &JoinToken,
-    dialer: &Dialer,
+    dialer: &TrunkDialer,
 ) -> Result<IdentityState> {
     let name = &identity.name;
     let folder = config.node.state_dir.display();
@@ -98,9 +95,7 @@ async fn identity_state(
         "{name} belongs to another mesh; {elsewhere}"
     );
     let is_member = match identity.inviter {
-        Some(_) => {
-            farspan_mesh::is_member(identity, token, dialer, &config.mesh.transports()).await
-        }
+        Some(_) => farspan_mesh::is_member(identity, token, dialer).await,
         None => Ok(true),
     };
     if matches!(is_member, Ok(false)) {

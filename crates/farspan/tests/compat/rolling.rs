@@ -53,6 +53,33 @@ fn an_old_and_a_new_node_enrol_each_other_and_carry_flows_both_ways() {
 }
 
 #[lab::test]
+fn a_path_through_a_transit_node_names_the_node_to_upgrade_and_works_once_all_are() {
+    let _origin = named_origin("127.0.0.1:80", 'a');
+    let forward = "[[forward]]\nname = 'test'\nlisten = '127.0.0.1:8001'\nto = '127.0.0.1:80@exit'";
+    let configs = [
+        ("hub", "[mesh]\nlisten = '127.0.0.1:7443'"),
+        ("entry", forward),
+        ("exit", "[mesh]\nexpose = '127.0.0.1'"),
+    ];
+    for (old, words) in [(0, "upgrade hub"), (1, "upgrade the older node"), (2, "upgrade exit")] {
+        let mut nodes = [0, 1, 2].map(|index| {
+            let (name, config) = configs[index];
+            if index == old { released_node(name, config) } else { Node::new(name, config) }
+        });
+        let [hub, entry, exit] = &mut nodes;
+        form_mesh(hub, exit);
+        entry.join(hub);
+        wait_until(words, || entry.peer("exit")["last_error"].to_string().contains(words));
+        nodes[old].install(&build_folder().join("farspan"));
+        nodes[old].upgrade();
+        assert_eq!(
+            eventually("a flow", || origin_of_new_flow(address("127.0.0.1:8001")).ok()),
+            'a'
+        );
+    }
+}
+
+#[lab::test]
 fn upgrading_either_node_first_fails_no_flow() {
     let _origin = named_origin("127.0.0.1:80", 'a');
     for order in [[0, 1], [1, 0]] {

@@ -12,15 +12,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use bytes::Bytes;
-use farspan_flow::{Channel, Stream};
+use farspan_flow::Channel;
 use farspan_model::{AdvertisedAddress, Protocol, TransportKind};
 use farspan_quic::{DriveContext, PeerInfo, SendStatus};
 
 use crate::proto::requests::CircuitRequest;
-use crate::session::{FlowHandlers, Session, SessionScope};
-use crate::transport::{DialAddresses, Multiplexer, MuxError, Outgoing, Transport, dial};
+use crate::session::{FlowHandlers, PathSender, Session, SessionScope};
+use crate::transport::{DialAddresses, Multiplexer, MuxError, Outgoing, Transport, TrunkDialer};
 use crate::trust::CertSubject;
-use crate::{IncomingFlow, MeshMember};
+use crate::{IncomingFlow, MeshChannel, MeshMember};
 
 /// How often the draining worker checks whether its circuit has ended.
 const IDLE_CHECK: Duration = Duration::from_secs(1);
@@ -33,20 +33,22 @@ struct WorkerConnection {
 
 impl MeshMember {
     /// Opens the first hop of a circuit to the one node in `request.remaining`.
-    pub(super) async fn hop_to_successor(&self, request: &CircuitRequest) -> Result<Stream> {
+    pub(super) async fn hop_to_successor(&self, request: &CircuitRequest) -> Result<MeshChannel> {
         let mut address: SocketAddr = self.listen.context("this node has no mesh port")?;
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         let addresses = DialAddresses::trusted(&[AdvertisedAddress::from(address)]);
         let params = self.dial_params(self.mesh.name());
-        let (transport, _) =
-            dial(&self.setup.dialer, params, &addresses, &[TransportKind::Tls]).await?;
+        let dialer = self.setup.dialer.clone();
+        let dialer =
+            TrunkDialer { dialer, transports: vec![TransportKind::Tls], ..TrunkDialer::default() };
+        let transport = dialer.dial(params, &addresses).await?.transport;
         let connection =
             self.worker_connection(&transport, SessionScope::ToSuccessor, FlowHandlers::default())?;
         let channel = connection.session.clone().open(Protocol::Tcp, request)?;
         tokio::spawn(connection.run(transport));
-        Ok(channel.into_stream())
+        Ok(channel)
     }
 
     /// Whether `peer` has proved to hold this node's own key.
@@ -66,9 +68,8 @@ impl MeshMember {
             let route = member.mesh.state.lock().routes.route(&exit).cloned();
             request.remaining =
                 route.into_iter().flat_map(|route| route.via).chain([exit]).collect();
-            let stream = channel.into_stream();
             tokio::spawn(
-                async move { stream.close(&member.forward_circuit(&stream, request).await) },
+                async move { channel.close(&member.forward_circuit(&channel, request).await) },
             );
         });
         let connection =
@@ -113,7 +114,8 @@ impl Multiplexer for WorkerConnection {
         if self.scope == SessionScope::ToSuccessor && !self.session.has_flows() {
             return Err(MuxError::Closed("its circuit has ended".into()));
         }
-        let status = self.session.transmit(Session::INITIAL_PATH, cx, context, out)?;
+        let status =
+            self.session.transmit(PathSender::only(Session::OWN_PATH), cx, context, out)?;
         Ok(SendStatus { wake_at: status.wake_at.or(Some(context.now + IDLE_CHECK)), ..status })
     }
 }

@@ -5,27 +5,52 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use farspan_model::NodeName;
 use farspan_model::codec::Message;
 use farspan_model::units::unix_seconds;
+use farspan_model::{NodeName, TransportKind};
 use farspan_net::CONNECT_TIMEOUT;
-use farspan_quic::{PathStats, PeerInfo};
+use farspan_quic::{Disconnect, PathStats, PeerInfo, QuicConnection};
 use tokio::time::timeout;
 use tracing::{debug, info, warn};
 
+use super::connections::FIRST;
 use super::mux::PathMux;
 use super::{PathInfo, PeerPath};
 use crate::MeshMember;
 use crate::peer::MeshPeer;
 use crate::proto::enrol;
-use crate::proto::frame::{ControlFrame, TrunkFrame, VERSION};
+use crate::proto::frame::{
+    ControlFrame, MULTIPATH_VERSION, NodeResources, TrunkBinding, TrunkFrame, VERSION,
+};
 use crate::proto::gossip::MAX_LINKS;
+use crate::proto::scaling::ScalingPolicy;
 use crate::session::{FlowHandlers, Session, SessionScope};
-use crate::transport::{PendingTransport, Transport};
+use crate::transport::{DialTarget, PendingTransport, Transport};
 use crate::trust::CertSubject;
 
 /// The difference between two nodes' clocks, in seconds, that is worth a warning.
 const MAX_SKEW: u64 = 120;
+
+/// The least that a peer is taken to have for a socket, whatever it says.
+const MIN_RECEIVE_BUFFER: u32 = 64 << 10;
+
+/// How a connection came about.
+#[derive(Default)]
+pub(crate) struct PathOrigin {
+    /// The transit nodes of a circuit, the nearest first.
+    pub via: Arc<[NodeName]>,
+    /// This is present if this node has opened the connection.
+    pub binding: Option<TrunkBinding>,
+    pub target: Option<DialTarget>,
+    /// The number that this node has chosen for a further connection of a trunk.
+    pub number: Option<usize>,
+}
+
+impl PathOrigin {
+    pub fn outbound(binding: TrunkBinding) -> Self {
+        Self { binding: Some(binding), ..Self::default() }
+    }
+}
 
 impl MeshMember {
     /// Accepts a connection to the mesh port, or a circuit through the transit nodes `via`.
@@ -37,7 +62,8 @@ impl MeshMember {
             } else if self.is_own_worker(&peer) {
                 self.serve_predecessor(transport)
             } else {
-                self.establish_path(transport, &peer, &via, false).await
+                self.establish_path(transport, &peer, PathOrigin { via, ..PathOrigin::default() })
+                    .await
             }
         };
         // Unauthenticated clients decide how often this fails, so it is not worth a warning.
@@ -46,32 +72,39 @@ impl MeshMember {
         }
     }
 
-    /// Exchanges HELLO with the peer, and runs the new path in a task of its own on this thread.
+    /// Exchanges HELLO with the peer, and runs the connection in a task of its own on this thread,
+    /// as a new path or as part of a trunk.
     pub(crate) async fn establish_path(
         self: &Arc<Self>,
         mut transport: Transport,
         peer: &PeerInfo,
-        via: &[NodeName],
-        is_outbound: bool,
+        origin: PathOrigin,
     ) -> Result<()> {
         let established = async {
-            let hello = self.exchange_hello(&mut transport, peer, via, is_outbound);
+            let number = origin.number;
+            let hello = self.exchange_hello(&mut transport, peer, origin);
             let info = timeout(CONNECT_TIMEOUT, hello).await.context("it sent no greeting")??;
-            self.add_path(info, transport.stats().context("it has hung up")?)
+            match info.binding.is_additional {
+                true => self.join_trunk(&info, number, &transport),
+                false => {
+                    Ok((self.add_path(info, transport.stats().context("it has hung up")?)?, FIRST))
+                }
+            }
         };
         match established.await {
-            Ok(path) => {
-                if let Some((transport, address)) = peer.remote {
-                    info!("trunk to {} is up, by {transport} with {address}", path.info.name);
-                }
+            Ok((path, FIRST)) => {
+                log_new_trunk(&path.info);
                 tokio::spawn(self.clone().run_path(path, transport));
-                Ok(())
+            }
+            Ok((path, number)) => {
+                _ = tokio::spawn(self.clone().run_additional(path, number, transport))
             }
             Err(error) => {
                 transport.close(&error.to_string()).await;
-                Err(error)
+                return Err(error);
             }
         }
+        Ok(())
     }
 
     /// The peer's HELLO also shows that it has accepted our certificate, which TLS 1.3 does not
@@ -80,9 +113,9 @@ impl MeshMember {
         &self,
         transport: &mut Transport,
         peer: &PeerInfo,
-        via: &[NodeName],
-        is_outbound: bool,
+        PathOrigin { via, binding, target, .. }: PathOrigin,
     ) -> Result<PathInfo> {
+        let is_outbound = binding.is_some();
         let subject = peer.chain.first().and_then(|certificate| CertSubject::parse(certificate));
         let CertSubject { name, key, .. } =
             subject.context("a trunk needs a node's certificate")?;
@@ -97,10 +130,17 @@ impl MeshMember {
             generation: self.mesh.generation,
             clock: local_clock,
             is_draining: self.mesh.state.lock().is_draining,
+            trunk: binding.unwrap_or_default(),
+            resources: self.resources,
         };
         transport.send_first(hello.encode());
         let Some(TrunkFrame::Control(ControlFrame::Hello {
-            generation, clock, is_draining, ..
+            version,
+            generation,
+            clock,
+            is_draining,
+            trunk,
+            resources,
         })) = TrunkFrame::decode(&mut transport.receive_first().await?)?
         else {
             bail!("the first message was no greeting");
@@ -115,8 +155,36 @@ impl MeshMember {
         }
         // A draining worker may have come through its own successor, which is no transit node.
         let via = via.iter().filter(|transit| **transit != name).cloned().collect();
-        let transport = peer.remote.map(|(transport, _)| transport);
-        Ok(PathInfo { name, key, generation, is_draining, transport, via, is_outbound })
+        let binding = binding.unwrap_or(trunk);
+        let kind = peer.remote.map(|(kind, _)| kind);
+        let can_grow = version >= MULTIPATH_VERSION && !binding.is_punched;
+        Ok(PathInfo {
+            name,
+            key,
+            generation,
+            is_draining,
+            version,
+            transport: kind,
+            address: peer.remote.map(|(_, address)| address),
+            via,
+            is_outbound,
+            binding,
+            target,
+            scaling: self.scaling_policy(kind.filter(|_| can_grow), resources),
+            congestion: transport.as_quic().map(QuicConnection::congestion),
+            socket: transport.as_quic().and_then(QuicConnection::client_socket),
+        })
+    }
+
+    fn scaling_policy(&self, kind: Option<TransportKind>, peer: NodeResources) -> ScalingPolicy {
+        match kind {
+            None => ScalingPolicy::Single,
+            Some(TransportKind::Quic) => ScalingPolicy::Quic {
+                threads: self.resources.threads.max(peer.threads) as usize,
+                peer_buffer: peer.receive_buffer.max(MIN_RECEIVE_BUFFER) as usize,
+            },
+            Some(_) => ScalingPolicy::Tcp { has_bbr: farspan_sys::tcp::allows_bbr() },
+        }
     }
 
     fn admit_connection(&self, name: &NodeName) -> bool {
@@ -166,22 +234,29 @@ impl MeshMember {
     }
 
     async fn run_path(self: Arc<Self>, path: Arc<PeerPath>, mut transport: Transport) {
-        let reason = transport.run(&PathMux { path: &path, member: &self }).await.to_string();
+        let mux = PathMux { path: &path, connection: FIRST, member: &self };
+        let disconnect = transport.run(&mux).await;
+        let reason = disconnect.to_string();
+        let has_hung_up =
+            path.is_trunk() && disconnect != Disconnect::TimedOut && path.is_alive(Instant::now());
         path.close(&reason);
         if let Some(hop_session) = &path.hop_session {
             hop_session.close(&reason);
         }
-        self.remove_path(&path, &reason);
+        self.remove_path(&path, &reason, has_hung_up);
+        path.session.on_connection_closed(path.id, false);
         transport.close(&reason).await;
     }
 
-    fn remove_path(&self, path: &PeerPath, reason: &str) {
+    fn remove_path(&self, path: &PeerPath, reason: &str, has_hung_up: bool) {
         let name = &path.info.name;
         let state = &mut *self.mesh.state.lock();
         let Some(peer) = state.peers.get_mut(name) else { return };
         for worker in &mut peer.sessions {
-            worker.paths.retain(|other| other.id != path.id);
-            worker.current.take_if(|current| current.id == path.id);
+            worker.remove_path(path.id);
+            if has_hung_up && worker.generation == path.info.generation {
+                worker.hung_up_at = Some(Instant::now());
+            }
         }
         let remaining = peer.active().map_or(&[][..], |worker| &worker.paths);
         let was_last_trunk = path.is_trunk() && !remaining.iter().any(|other| other.is_trunk());
@@ -192,5 +267,14 @@ impl MeshMember {
             peer.last_error = Some(reason.into());
         }
         self.mesh.wakeup.notify_one();
+    }
+}
+
+fn log_new_trunk(PathInfo { name, transport, address, binding, target, .. }: &PathInfo) {
+    let Some((transport, address)) = transport.zip(*address) else { return };
+    match target.as_ref().filter(|target| target.uplink.is_some() || target.proxy.is_some()) {
+        Some(target) => info!("trunk to {name} is up, with {target}"),
+        None if binding.is_punched => info!("trunk to {name} is up, through NAT with {address}"),
+        None => info!("trunk to {name} is up, by {transport} with {address}"),
     }
 }

@@ -1,11 +1,19 @@
-//! A path is one connection to another node's worker: a trunk, or a circuit through transit nodes.
+//! A path leads to another node's worker. It is a trunk of one or more connections, or a circuit
+//! through transit nodes.
 //!
-//! A path accepts its session's frames at any time, and sends them only while it is the session's
-//! current path. A trunk also carries gossip, and a hop session of its own for circuits.
+//! A path accepts its session's frames at any time, and sends them only while the session uses it.
+//! A trunk also carries gossip, and a hop session of its own for circuits.
 //!
-//! [`establish`] makes a path from a connection, [`mux`] moves its frames, [`PeerPath::dead_for`]
-//! declares it dead, and [`selection`] chooses among the paths that are alive.
+//! | Module | Does |
+//! |---|---|
+//! | [`establish`] | makes a path from a connection |
+//! | [`connections`], [`additional`] | spread a busy trunk over more connections, and dial those |
+//! | [`mux`] | moves frames, and finds that the path has stalled |
+//! | [`selection`], [`backup`] | choose the best path that is alive, and those to use beside it |
 
+mod additional;
+mod backup;
+mod connections;
 mod establish;
 mod mux;
 mod selection;
@@ -13,19 +21,25 @@ mod selection;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use additional::ConnectionDemand;
+pub(crate) use backup::BackupState;
+use connections::Connections;
+pub(crate) use establish::PathOrigin;
 use farspan_model::{Generation, NodeName, TransportKind};
-use farspan_quic::PathStats;
+use farspan_quic::{ClientSocket, PathStats, SharedCongestion};
 use parking_lot::Mutex;
 
 use crate::link_state::GossipKey;
-use crate::proto::frame::ControlFrame;
-use crate::proto::liveness::Liveness;
+use crate::proto::frame::{ControlFrame, TrunkBinding};
+use crate::proto::liveness::PingIntervals;
 use crate::proto::routing::{self, Cost, MinRttFilter};
-use crate::session::{MemoryOverhead, Session};
+use crate::proto::scaling::ScalingPolicy;
+use crate::session::{MemoryOverhead, PathAssignment, Session};
+use crate::transport::DialTarget;
 
 /// An honest peer passes on a few, such as an advertisement whose certificate has expired.
 const MAX_BAD_SIGNATURES: u32 = 256;
@@ -47,19 +61,32 @@ pub(crate) struct PathInfo {
     pub key: [u8; 32],
     pub generation: Generation,
     pub is_draining: bool,
+    /// The version of the protocol that the peer speaks.
+    pub version: u64,
     /// The transport of a trunk.
     pub transport: Option<TransportKind>,
+    /// The address at the other end of a trunk.
+    pub address: Option<SocketAddr>,
     /// The transit nodes of a circuit, the nearest first.
     pub via: Arc<[NodeName]>,
     /// Whether this node opened the connection.
     pub is_outbound: bool,
+    pub binding: TrunkBinding,
+    /// How this node dialled the trunk, if it can dial more connections in the same way.
+    pub target: Option<DialTarget>,
+    pub scaling: ScalingPolicy,
+    /// The controller that the connections of a QUIC trunk share.
+    pub congestion: Option<SharedCongestion>,
+    /// The socket of a QUIC trunk that does not run on the mesh port.
+    pub socket: Option<ClientSocket>,
 }
 
 struct PathState {
-    stats: PathStats,
-    liveness: Liveness,
+    connections: Connections,
+    demand: ConnectionDemand,
     min_rtt: MinRttFilter,
-    /// Unsent frames of the kinds that a worker sends once in its life.
+    is_stalled: bool,
+    /// Unsent frames of the kinds that are rare.
     announcements: Vec<ControlFrame>,
     /// Unsent gossip, with at most one frame for each member and each revoked key.
     gossip: BTreeMap<GossipKey, ControlFrame>,
@@ -69,9 +96,8 @@ struct PathState {
     /// Whether the hop session sends before the end-to-end session in the next poll.
     is_hop_first: bool,
     bad_signatures: u32,
-    /// Once this is set, the transport closes with it as the reason.
+    /// Once this is set, the connections close with it as the reason.
     closed: Option<String>,
-    waker: Option<Waker>,
 }
 
 impl PeerPath {
@@ -84,8 +110,9 @@ impl PeerPath {
     ) -> Arc<Self> {
         let now = Instant::now();
         let state = PathState {
-            stats,
-            liveness: Liveness::new(now),
+            connections: Connections::new(now, stats, info.scaling),
+            demand: ConnectionDemand::default(),
+            is_stalled: false,
             min_rtt: MinRttFilter::new(now, stats.rtt),
             announcements: Vec::new(),
             gossip: BTreeMap::new(),
@@ -94,11 +121,7 @@ impl PeerPath {
             is_hop_first: false,
             bad_signatures: 0,
             closed: None,
-            waker: None,
         };
-        if let Some(hop_session) = &hop_session {
-            hop_session.migrate(id, &info.via);
-        }
         Arc::new(Self { id, info, created: now, session, hop_session, state: state.into() })
     }
 
@@ -111,21 +134,34 @@ impl PeerPath {
     }
 
     pub fn stats(&self) -> PathStats {
-        self.state.lock().stats
+        self.state.lock().connections.stats()
+    }
+
+    pub fn connection_count(&self) -> usize {
+        self.state.lock().connections.count()
+    }
+
+    pub fn min_rtt(&self) -> Duration {
+        self.state.lock().min_rtt.get()
+    }
+
+    /// When the peer last sent the session anything on this path.
+    pub fn last_used(&self) -> Instant {
+        self.state.lock().last_used
     }
 
     pub fn cost(&self) -> Cost {
         let state = self.state.lock();
-        routing::cost(state.min_rtt.get(), state.stats.loss)
+        routing::cost(state.min_rtt.get(), state.connections.first.stats.loss)
     }
 
     /// For how long the path has been dead, or `None` if it is alive. A path is declared dead when
-    /// it is closed, or from its [`Liveness`] timeout until the next acknowledgement.
+    /// it is closed, or from its [timeout](crate::proto::liveness) until the next acknowledgement.
     pub fn dead_for(&self, now: Instant) -> Option<Duration> {
         let state = self.state.lock();
         match state.closed {
             Some(_) => Some(Duration::MAX),
-            None => state.liveness.dead_for(now, state.stats.rtt),
+            None => state.connections.first.dead_for(now),
         }
     }
 
@@ -140,14 +176,19 @@ impl PeerPath {
             return MemoryOverhead::default();
         }
         let mut overhead = self.hop_session.as_ref().map(|hop| hop.overhead()).unwrap_or_default();
-        overhead.buffers += state.stats.buffered;
+        overhead.buffers += state.connections.stats().buffered;
         overhead
     }
 
-    /// Migrates the session to this path.
-    pub fn activate(&self) {
-        self.session.migrate(self.id, &self.info.via);
-        self.update(|_| {});
+    pub fn assignment(&self, is_standby: bool) -> PathAssignment {
+        PathAssignment { id: self.id, via: self.info.via.clone(), stats: self.stats(), is_standby }
+    }
+
+    pub fn set_ping_intervals(&self, intervals: PingIntervals) {
+        let connections = &mut self.state.lock().connections;
+        if std::mem::replace(&mut connections.ping_intervals, intervals) != intervals {
+            connections.first.wake();
+        }
     }
 
     pub fn announce(&self, frame: ControlFrame) {
@@ -169,15 +210,15 @@ impl PeerPath {
     }
 
     pub fn close(&self, reason: &str) {
-        self.update(|state| _ = state.closed.get_or_insert_with(|| reason.into()));
+        let mut state = self.state.lock();
+        state.closed.get_or_insert_with(|| reason.into());
+        state.connections.wake_all();
     }
 
-    /// Applies `change`, and wakes the transport's task.
+    /// Applies `change`, and wakes the first connection's task.
     fn update(&self, change: impl FnOnce(&mut PathState)) {
         let mut state = self.state.lock();
         change(&mut state);
-        if let Some(waker) = state.waker.take() {
-            waker.wake();
-        }
+        state.connections.first.wake();
     }
 }

@@ -1,4 +1,4 @@
-//! Shares one transport among a path's control frames, its session and its hop session.
+//! Shares one connection among a path's control frames, its session and its hop session.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,9 +9,11 @@ use bytes::Bytes;
 use farspan_model::codec::Message;
 use farspan_quic::{DriveContext, SendStatus};
 
+use super::connections::{BulkShare, FIRST};
 use super::{PathState, PeerPath};
 use crate::MeshMember;
 use crate::proto::frame::{ControlFrame, HOP_PREFIX, TrunkFrame};
+use crate::session::{PathSender, Session};
 use crate::transport::{Multiplexer, MuxError, Outgoing, STALLED};
 
 /// Gossip is batched for this long, so that a flapping advertisement is flooded less often.
@@ -19,13 +21,15 @@ const GOSSIP_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(super) struct PathMux<'a> {
     pub path: &'a PeerPath,
+    /// The number of the connection within the path.
+    pub connection: usize,
     /// The member handles the control frames that arrive.
     pub member: &'a MeshMember,
 }
 
 impl Multiplexer for PathMux<'_> {
     fn receive(&self, now: Instant, messages: &mut Vec<Bytes>) -> Result<(), MuxError> {
-        let Self { path, member } = *self;
+        let Self { path, member, .. } = *self;
         let control: Vec<_> =
             messages.extract_if(.., |message| TrunkFrame::is_control(message)).collect();
         if let Some(hop) = &path.hop_session
@@ -54,45 +58,89 @@ impl Multiplexer for PathMux<'_> {
         DriveContext { now, stats, mut capacity }: DriveContext,
         out: &mut VecDeque<Outgoing>,
     ) -> Result<SendStatus, MuxError> {
-        let path = self.path;
-        let queued_before = out.len();
+        let Self { path, connection: number, .. } = *self;
+        let is_first = number == FIRST;
         let state = &mut *path.state.lock();
         state.check_open()?;
-        state.stats = stats;
-        state.waker = Some(cx.waker().clone());
-        state.min_rtt.add(now, stats.rtt);
-        state.liveness.on_ack(stats.last_ack);
-        let mut status = state.transmit_control(now, &mut capacity, out);
-
-        let mut sessions = [Some(&path.session), path.hop_session.as_ref()];
-        sessions.rotate_left(state.is_hop_first.into());
-        for session in sessions.into_iter().flatten() {
-            let start = out.len();
-            let context = DriveContext { now, stats, capacity };
-            status = status.merge(session.transmit(path.id, cx, context, out)?);
-            let used = out.range(start..).map(Outgoing::size).sum::<usize>() as i64;
-            // The session that uses up the capacity goes second in the next poll.
-            if capacity > 0 && used >= capacity {
-                state.is_hop_first = Arc::ptr_eq(session, &path.session);
-            }
-            capacity = capacity.saturating_sub(used);
+        state.connections.update(now, number, stats);
+        if state.update_demand(&path.info, now, number)? {
+            self.member.mesh.wakeup.notify_one();
+        }
+        let queued_before = out.len();
+        let mut status = SendStatus::IDLE;
+        if is_first {
+            state.min_rtt.add(now, stats.rtt);
+            state.is_stalled = state.stalls_at().is_some_and(|time| now >= time);
+            status = state.transmit_control(now, &mut capacity, out);
         }
 
-        if out.len() > queued_before {
-            state.liveness.on_sent(now);
+        let share = state.connections.bulk_share(now, number);
+        if let BulkShare::AtMost(bytes) = share {
+            capacity = capacity.min(bytes);
         }
+        let takes_bulk = matches!(share, BulkShare::AtMost(_));
+        let sender =
+            PathSender { path: path.id, is_stalled: state.is_stalled, is_first, takes_bulk };
+        let context = DriveContext { now, stats: state.connections.stats(), capacity };
+        status = status.merge(state.transmit_sessions(path, sender, cx, context, out)?);
+        if let bytes @ 1.. = out.range(queued_before..).map(Outgoing::size).sum() {
+            state.connections.on_sent(now, number, bytes);
+        }
+
+        let mut share_at = None;
+        if let BulkShare::NotBefore(time) = state.connections.bulk_share(now, number) {
+            share_at = Some(time);
+            status.blocked &= is_first;
+        }
+        let Some(connection) = state.connections.get_mut(number) else { return Ok(status) };
+        connection.waker = Some(cx.waker().clone());
         // Pings would pile up in a stalled transport. They count as sent, so the path times out.
-        if state.liveness.take_ping(now) && capacity != STALLED {
-            out.push_back(Outgoing::Datagram(ControlFrame::Ping.encode()));
+        if connection.liveness.take_ping(now) && capacity != STALLED {
+            // A circuit times only its messages.
+            let ping = if path.is_trunk() { Outgoing::datagram } else { Outgoing::message };
+            out.push_back(ping(ControlFrame::Ping.encode()));
         }
-        Ok(status
-            .merge(SendStatus { wake_at: Some(state.liveness.next_ping()), ..SendStatus::IDLE }))
+        let ping_at = Some(connection.liveness.next_ping());
+        let stall_at = state.stalls_at().filter(|&time| is_first && time > now);
+        let wake_at = [ping_at, stall_at, share_at].into_iter().flatten().min();
+        Ok(status.merge(SendStatus { wake_at, ..SendStatus::IDLE }))
     }
 }
 
 impl PathState {
     fn check_open(&self) -> Result<(), MuxError> {
         self.closed.clone().map_or(Ok(()), |reason| Err(MuxError::Closed(reason)))
+    }
+
+    fn stalls_at(&self) -> Option<Instant> {
+        self.connections.first.liveness.stalls_at(self.min_rtt.get())
+    }
+
+    fn transmit_sessions(
+        &mut self,
+        path: &PeerPath,
+        sender: PathSender,
+        cx: &Context<'_>,
+        mut context: DriveContext,
+        out: &mut VecDeque<Outgoing>,
+    ) -> Result<SendStatus, MuxError> {
+        let mut status = SendStatus::IDLE;
+        let mut sessions = [Some(&path.session), path.hop_session.as_ref()];
+        sessions.rotate_left(self.is_hop_first.into());
+        for session in sessions.into_iter().flatten() {
+            let is_hop = !Arc::ptr_eq(session, &path.session);
+            let own_path = PathSender { path: Session::OWN_PATH, is_stalled: false, ..sender };
+            let start = out.len();
+            let sender = if is_hop { own_path } else { sender };
+            status = status.merge(session.transmit(sender, cx, context, out)?);
+            let used = out.range(start..).map(Outgoing::size).sum::<usize>() as i64;
+            // The session that uses up the capacity goes second in the next poll.
+            if context.capacity > 0 && used >= context.capacity {
+                self.is_hop_first = !is_hop;
+            }
+            context.capacity = context.capacity.saturating_sub(used);
+        }
+        Ok(status)
     }
 
     fn transmit_control(

@@ -13,11 +13,13 @@ use super::PeerPath;
 use crate::MeshMember;
 use crate::mesh::MeshState;
 use crate::peer::{MeshPeer, PeerSession};
+use crate::proto::liveness::PingIntervals;
 use crate::proto::requests::MAX_TRANSIT;
-use crate::proto::routing::{Cost, LinkCosts, MeshRoute, RouteTable, Topology};
+use crate::proto::routing::{Cost, LinkCosts, MeshRoute, RouteTable, Topology, is_much_cheaper};
+use crate::session::SHORT_OUTAGE;
 
-/// How long flows wait for a live path before they are reset.
-const RESUME_TIMEOUT: Duration = Duration::from_secs(30);
+/// The other paths to a worker that has hung up are found dead within this time.
+const HANG_UP_TIME: Duration = Duration::from_secs(5);
 /// A draining worker that has been unreachable for this long has surely ended.
 const DRAINED_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a circuit is kept after its last flow, unless a service names the node.
@@ -45,6 +47,8 @@ pub(super) struct PathSelector<'a> {
     pub shortest: Option<&'a MeshRoute>,
     /// Whether flows need a path, and this worker has a successor that may have one.
     pub may_use_successor: bool,
+    /// Whether this worker has a successor.
+    pub is_draining: bool,
     pub avoided: &'a BTreeMap<NodeName, Instant>,
     /// The searches of this tick. Peers behind the same transit node share one.
     pub detours: &'a RefCell<HashMap<Exclusions, RouteTable>>,
@@ -55,6 +59,7 @@ impl MeshMember {
     pub(crate) fn select_paths(self: &Arc<Self>, state: &mut MeshState, now: Instant) {
         let MeshState { peers, lsdb, advertiser, routes, settings, is_draining, .. } = state;
         let detours = &RefCell::default();
+        let unused_pings = PingIntervals::unused(advertiser.links().len());
         for (name, peer) in peers {
             peer.close_sessions("it has ended", |worker| {
                 worker.is_draining() && now > worker.last_alive + DRAINED_TIMEOUT
@@ -74,6 +79,10 @@ impl MeshMember {
                 && self.listen.is_some()
                 && (requested_within(REQUEST_TTL) || has_flows());
             let needs_session = is_wanted && peer.active().is_none();
+            let is_reachable = peer.usable_path(Duration::ZERO).is_some();
+            if !*is_draining {
+                self.punch_if_useful(name, peer, now);
+            }
             let MeshPeer { sessions, avoided, pending_circuits, .. } = peer;
             let selector = PathSelector {
                 local: self.mesh.name(),
@@ -82,6 +91,7 @@ impl MeshMember {
                 local_links: advertiser.links(),
                 shortest: routes.route(name),
                 may_use_successor,
+                is_draining: *is_draining,
                 avoided,
                 detours,
                 now,
@@ -95,10 +105,15 @@ impl MeshMember {
             };
             for worker in sessions {
                 let is_needed = worker.session.has_flows() || is_wanted && !worker.is_draining();
-                selector.expire(worker, is_needed);
-                if let Some(route) = selector.select(worker, is_needed) {
+                selector.expire_flows(worker, is_reachable);
+                let better = selector.select(worker, is_needed);
+                let is_in_use = worker.backup.is_in_use(now, is_needed);
+                let backup = selector.select_backup(worker, is_in_use);
+                if let Some(route) = better.or(backup) {
                     open_circuit(worker.is_draining().then_some(worker.generation), route);
                 }
+                selector.close_unused(worker, is_needed);
+                worker.set_ping_intervals(is_in_use, unused_pings);
             }
             if needs_session && let Some(route) = selector.any_route() {
                 open_circuit(None, route);
@@ -135,6 +150,14 @@ impl PathSelector<'_> {
             return None;
         }
 
+        // Two nodes make a hole in their NATs in order to leave the transit node.
+        if let Some(trunk) = trunk.as_ref().filter(|trunk| trunk.info.binding.is_punched)
+            && !is_much_cheaper(self.cost(trunk), self.cost(&current))
+            && self.now < trunk.created + UNUSED_TIMEOUT
+        {
+            self.switch(worker, trunk);
+            return None;
+        }
         let best = self.best_route(trunk.is_some())?;
         // A trunk relieves a transit node, so it only needs to be no worse than a circuit.
         let prefers_trunk = best.via.is_empty() && !current.is_trunk();
@@ -149,17 +172,30 @@ impl PathSelector<'_> {
         None
     }
 
-    /// Resets flows that have had no live path for too long, and closes the circuits that this node
-    /// opened and does not need.
-    pub fn expire(&self, worker: &PeerSession, is_needed: bool) {
-        if self.now > worker.last_alive + RESUME_TIMEOUT && !worker.is_alive(self.now) {
-            worker.session.reset_flows(&format!("none has worked for {RESUME_TIMEOUT:?}"));
+    /// Resets the flows that have had no live path for too long. They wait long only if the network
+    /// may be the cause. It is not if the worker has hung up, or if the peer `is_reachable` by
+    /// another worker.
+    pub fn expire_flows(&self, worker: &PeerSession, is_reachable: bool) {
+        if self.now <= worker.last_alive + SHORT_OUTAGE || worker.is_alive(self.now) {
+            return;
         }
+        let has_hung_up =
+            worker.hung_up_at.is_some_and(|time| worker.last_alive < time + HANG_UP_TIME);
+        match is_reachable || has_hung_up {
+            true => worker.session.reset_flows(&format!("none has worked for {SHORT_OUTAGE:?}")),
+            false => worker.session.on_outage(self.now, worker.last_alive),
+        }
+    }
+
+    /// Closes the circuits that this node opened and does not need.
+    pub fn close_unused(&self, worker: &PeerSession, is_needed: bool) {
         for circuit in worker.paths.iter().filter(|path| path.info.is_outbound && !path.is_trunk())
         {
-            let idle_time = self.now.saturating_duration_since(circuit.state.lock().last_used);
+            let idle_time = self.now.saturating_duration_since(circuit.last_used());
             let is_useless = if worker.is_current(circuit) {
                 !is_needed && idle_time > CIRCUIT_IDLE_TIMEOUT
+            } else if worker.is_assigned(circuit) {
+                false
             } else {
                 idle_time > UNUSED_TIMEOUT || !circuit.is_alive(self.now)
             };
@@ -200,6 +236,13 @@ impl PathSelector<'_> {
             self.detour(Exclusions { transit_nodes, direct_link })
         };
         detour(self.avoided.keys().cloned().collect()).or_else(|| detour(BTreeSet::new()))
+    }
+
+    /// The best route through transit nodes that has none of `via`.
+    pub fn disjoint_route(&self, via: &[NodeName]) -> Option<MeshRoute> {
+        let transit_nodes = self.avoided.keys().chain(via).cloned().collect();
+        let direct_link = self.local_links.contains_key(self.peer).then(|| self.peer.clone());
+        self.detour(Exclusions { transit_nodes, direct_link })
     }
 
     fn detour(&self, exclusions: Exclusions) -> Option<MeshRoute> {

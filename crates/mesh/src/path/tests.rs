@@ -8,6 +8,7 @@ use farspan_flow::Budget;
 use super::selection::PathSelector;
 use super::*;
 use crate::peer::{MeshPeer, PeerSession};
+use crate::proto::frame::VERSION;
 use crate::proto::routing::{LinkCosts, LinkState, Topology};
 use crate::session::SessionScope;
 use crate::session::tests::stats;
@@ -21,6 +22,10 @@ struct Fixture {
     /// 40 and 60.
     direct_ms: Cost,
     start: Instant,
+    /// The uplink of the next trunk.
+    next_uplink: u32,
+    /// The transit node of the backup circuit that the last tick asked for.
+    wanted_backup: Option<String>,
 }
 
 fn name(text: &str) -> NodeName {
@@ -33,7 +38,13 @@ fn session(scope: SessionScope) -> Arc<Session> {
 
 impl Fixture {
     fn new(direct_ms: Cost) -> Self {
-        Self { peer: MeshPeer::default(), direct_ms, start: Instant::now() }
+        Self {
+            peer: MeshPeer::default(),
+            direct_ms,
+            start: Instant::now(),
+            next_uplink: 0,
+            wanted_backup: None,
+        }
     }
 
     fn worker(&mut self) -> &mut PeerSession {
@@ -46,6 +57,13 @@ impl Fixture {
             key: [0; 32],
             generation: GENERATION,
             is_draining: false,
+            version: VERSION,
+            address: None,
+            binding: TrunkBinding { uplink: self.next_uplink, ..TrunkBinding::default() },
+            target: None,
+            scaling: ScalingPolicy::Single,
+            congestion: None,
+            socket: None,
             transport: (via == DIRECT).then_some(TransportKind::Quic),
             via: via.parse().into_iter().collect(),
             is_outbound: true,
@@ -80,12 +98,16 @@ impl Fixture {
             local_links,
             shortest: routes.route(&name("z")),
             may_use_successor: false,
+            is_draining: false,
             avoided: &self.peer.avoided.clone(),
             detours: &RefCell::default(),
             now: self.start + Duration::from_secs(seconds),
         };
-        selector.expire(self.worker(), true);
-        selector.select(self.worker(), true).map(|route| route.via[0].to_string())
+        let better = selector.select(self.worker(), true);
+        let backup = selector.select_backup(self.worker(), true);
+        self.wanted_backup = backup.map(|route| route.via[0].to_string());
+        selector.close_unused(self.worker(), true);
+        better.map(|route| route.via[0].to_string())
     }
 }
 
@@ -93,7 +115,7 @@ impl Fixture {
 fn a_path_with_no_acknowledgement_is_dead_and_the_cheapest_live_one_takes_over() {
     let mut fixture = Fixture::new(10);
     let [trunk, _, through_b] = [DIRECT, "c", "b"].map(|via| fixture.connect(via));
-    trunk.state.lock().liveness.on_sent(fixture.start);
+    trunk.state.lock().connections.first.liveness.on_sent(fixture.start);
     assert!(fixture.tick(0).is_none() && fixture.worker().is_current(&trunk));
     assert!(fixture.tick(1).is_none() && fixture.worker().is_current(&through_b));
 }
@@ -121,20 +143,41 @@ fn a_live_trunk_is_left_only_for_a_clear_gain_that_lasts() {
 }
 
 #[test]
-fn a_trunk_that_is_no_worse_replaces_a_circuit_which_is_then_closed() {
+fn a_trunk_that_is_no_worse_replaces_a_circuit_which_stays_as_the_only_backup() {
     let mut fixture = Fixture::new(39);
-    let [circuit, trunk] = ["b", DIRECT].map(|via| fixture.connect(via));
+    let [circuit, trunk, spare] = ["b", DIRECT, "c"].map(|via| fixture.connect(via));
     assert!(fixture.tick(0).is_none() && fixture.worker().is_current(&circuit));
     assert!(fixture.tick(3).is_none() && fixture.worker().is_current(&trunk));
-    assert!(circuit.is_alive(fixture.start));
     fixture.tick(3600);
-    assert!(!circuit.is_alive(fixture.start));
+    assert!(fixture.worker().is_assigned(&circuit) && !fixture.worker().backup.is_bonded);
+    assert!(circuit.is_alive(fixture.start) && !spare.is_alive(fixture.start));
 }
 
 #[test]
-fn a_ninth_path_closes_the_oldest_that_is_not_in_use() {
+fn a_backup_avoids_the_transit_node_of_the_current_path() {
+    let mut fixture = Fixture::new(500);
+    fixture.connect("b");
+    fixture.tick(0);
+    assert_eq!(fixture.wanted_backup.as_deref(), Some("c"));
+}
+
+#[test]
+fn trunks_on_different_uplinks_are_used_together_and_replace_one_without() {
     let mut fixture = Fixture::new(10);
-    let paths = [DIRECT; 9].map(|via| fixture.connect(via));
-    let closed: Vec<_> = (0..9).filter(|&index| !paths[index].is_alive(fixture.start)).collect();
+    let [plain, first, second, repeated] = [0, 1, 2, 2].map(|uplink| {
+        fixture.next_uplink = uplink;
+        fixture.connect(DIRECT)
+    });
+    fixture.tick(0);
+    let worker = fixture.worker();
+    assert!(worker.is_current(&first) && worker.is_assigned(&second) && worker.backup.is_bonded);
+    assert!(!worker.is_assigned(&plain) && !worker.is_assigned(&repeated));
+}
+
+#[test]
+fn one_path_too_many_closes_the_oldest_that_is_not_in_use() {
+    let mut fixture = Fixture::new(10);
+    let paths = [DIRECT; 17].map(|via| fixture.connect(via));
+    let closed: Vec<_> = (0..17).filter(|&index| !paths[index].is_alive(fixture.start)).collect();
     assert_eq!(closed, [1]);
 }

@@ -34,14 +34,19 @@ impl<T, const N: usize> FairQueue<T, N> {
         class.items.push_back((item, size));
     }
 
-    /// Takes the next item and its size, unless `may_send` refuses it by its class and size.
-    pub fn pop(&mut self, may_send: impl FnOnce(usize, usize) -> bool) -> Option<(T, usize)> {
-        let waiting =
-            self.classes.iter_mut().enumerate().filter(|(_, class)| !class.items.is_empty());
+    /// Takes the next item of the classes that are `eligible`, and its size, unless `may_send`
+    /// refuses it by its class and size.
+    pub fn pop(
+        &mut self,
+        eligible: [bool; N],
+        may_send: impl FnOnce(usize, usize) -> bool,
+    ) -> Option<(T, usize)> {
+        let classes = self.classes.iter_mut().enumerate();
+        let waiting = classes.filter(|(index, class)| eligible[*index] && !class.items.is_empty());
         let (index, class) = waiting.min_by_key(|(_, class)| class.served)?;
         class.items.front().filter(|(_, size)| may_send(index, *size))?;
         let (item, size) = class.items.pop_front()?;
-        self.virtual_time = class.served;
+        self.virtual_time = self.virtual_time.max(class.served);
         class.served += size as u64;
         class.queued -= size;
         Some((item, size))
@@ -49,10 +54,6 @@ impl<T, const N: usize> FairQueue<T, N> {
 
     pub fn queued(&self, class: usize) -> usize {
         self.classes[class].queued
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.classes.iter().all(|class| class.items.is_empty())
     }
 }
 
@@ -69,13 +70,14 @@ mod tests {
         }
         let mut served = [0; 3];
         for _ in 0..551 {
-            let (class, size) = queue.pop(|_, _| true).unwrap();
+            let (class, size) = queue.pop([true; 3], |_, _| true).unwrap();
             served[class] += size;
         }
         assert_eq!(served, [51_000, 50_000, 0]);
-        assert_eq!(queue.pop(|_, _| true), Some((1, 100)));
+        assert_eq!(queue.pop([true; 3], |_, _| true), Some((1, 100)));
         queue.push(2, 2, 10);
-        assert_eq!(queue.pop(|_, _| true), Some((2, 10)));
-        assert_eq!(queue.pop(|class, _| class == 2), None);
+        assert_eq!(queue.pop([true; 3], |_, _| true), Some((2, 10)));
+        assert_eq!(queue.pop([true; 3], |class, _| class == 2), None);
+        assert_eq!(queue.pop([false, true, true], |_, _| true), Some((1, 100)));
     }
 }

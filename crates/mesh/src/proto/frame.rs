@@ -3,11 +3,9 @@
 //! Every frame stands alone and may be repeated, so frames can arrive in any order and by any path.
 //! The codec of flow frames is written by hand, so that a payload is never copied.
 
-use std::ops::RangeInclusive;
-
 use bytes::Bytes;
 use farspan_model::codec::{
-    Decoded, Flag, Inline, Message, Prefixed, Varint, WireReader, WireWriter,
+    Decoded, Flag, Inline, Message, Prefixed, Trailing, Varint, WireReader, WireWriter,
 };
 use farspan_model::{CloseCode, CloseReason, Generation, Party, Protocol, message, printable};
 
@@ -16,7 +14,9 @@ use super::stream::StreamCredit;
 /// The ALPN changes only for an addition that older nodes could not skip.
 pub const ALPN: &[u8] = b"farspan/1";
 /// The version in [`ControlFrame::Hello`] rises with each addition that a peer may need to know of.
-pub const VERSION: u64 = 2;
+pub const VERSION: u64 = 3;
+/// The first version with sealed circuits, and with several connections in a trunk.
+pub const MULTIPATH_VERSION: u64 = 3;
 /// The most bytes of a flow in one [`FlowFrame::Data`], and the largest datagram.
 pub const MAX_PAYLOAD: usize = 64 << 10;
 /// The longest header of a frame that has a payload.
@@ -32,8 +32,7 @@ const CREDIT: u64 = 5;
 const RESET: u64 = 6;
 const DATAGRAM: u64 = 7;
 const FRAGMENT: u64 = 8;
-/// The types of the control frames that may follow the first message.
-const CONTROL: RangeInclusive<u8> = 9..=13;
+const MESSAGE: u64 = 16;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum TrunkFrame {
@@ -58,6 +57,8 @@ message! {
             clock: u64 as Varint,
             /// This means the same as `Draining`, but arrives before any flow can be opened.
             is_draining: bool as Flag,
+            trunk: TrunkBinding as Trailing<Inline>,
+            resources: NodeResources as Trailing<Inline>,
         } = 1,
         /// The sender has been upgraded, so new flows belong on a path to its successor.
         Draining = 9,
@@ -69,7 +70,38 @@ message! {
         Advertisement(signed: Bytes as Prefixed) = 12,
         /// A signed [`Revocation`](super::gossip::Revocation).
         Revocation(signed: Bytes as Prefixed) = 13,
+        /// Asks the node that dialled the trunk to keep this many connections in it.
+        Connections(counts: ConnectionCounts as Inline) = 15,
         _ = "it is not a control frame",
+    }
+
+    /// What a connection is for. The node that dials decides this, and the other sends zeros.
+    #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+    pub struct TrunkBinding {
+        /// A random number, which all connections of one trunk have.
+        id: u32 as Varint,
+        /// The connection joins a trunk that exists.
+        is_additional: bool as Flag,
+        /// Trunks with different numbers above zero take different links, and are used together.
+        uplink: u32 as Varint,
+        /// The trunk passes NATs through holes, which a further connection could not use.
+        is_punched: bool as Flag,
+    }
+
+    #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+    pub struct ConnectionCounts {
+        /// The connections beside the first that are of its kind.
+        ordinary: u32 as Varint,
+        /// The QUIC connections with large packets.
+        large: u32 as Varint,
+    }
+
+    /// What the sender has for receiving, from which its peer works out how many connections help.
+    #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+    pub struct NodeResources {
+        threads: u32 as Varint,
+        /// The bytes that the kernel queues for one UDP socket.
+        receive_buffer: u32 as Varint,
     }
 }
 
@@ -111,6 +143,28 @@ pub enum FlowFrame {
         count: u8,
         payload: Bytes,
     },
+    Message(CircuitMessage),
+}
+
+/// Frames wait in one queue for each class, and the classes share a path fairly.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TrafficClass {
+    /// Control frames, and the data of sparse flows.
+    Express,
+    /// The start of a transfer, so that a small one does not wait behind large ones.
+    Short,
+    Bulk,
+    Datagrams,
+}
+
+/// One message of a circuit, which each hop delivers once and in any order.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CircuitMessage {
+    /// Every node on the route queues the message in this class.
+    pub class: TrafficClass,
+    /// A transit node holds too much for the circuit, as ECN's congestion mark says of a router.
+    pub is_marked: bool,
+    pub payload: Bytes,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -139,9 +193,9 @@ impl TrunkFrame {
         }
     }
 
-    /// Whether `message` holds control frames.
+    /// Whether `message` holds the control frames that may follow the first message.
     pub fn is_control(message: &[u8]) -> bool {
-        message.first().is_some_and(|kind| CONTROL.contains(kind))
+        matches!(message, [9..=13 | 15, ..])
     }
 
     /// Appends the whole frame to `out`.
@@ -155,7 +209,7 @@ impl TrunkFrame {
         let mut frames = WireReader(std::mem::take(input));
         while !frames.0.is_empty() {
             let (kind, mut fields) = frames.frame()?;
-            let frame = if (OPEN..=FRAGMENT).contains(&kind) {
+            let frame = if matches!(kind, OPEN..=FRAGMENT | MESSAGE) {
                 Self::Flow { flow: fields.varint()?, body: FlowFrame::decode(kind, fields)? }
             } else if let Some(frame) = ControlFrame::from_frame(kind, &mut fields)? {
                 Self::Control(frame)
@@ -185,14 +239,16 @@ impl FlowFrame {
             Self::Reset { .. } => RESET,
             Self::Datagram(_) => DATAGRAM,
             Self::Fragment { .. } => FRAGMENT,
+            Self::Message(_) => MESSAGE,
         }
     }
 
-    fn payload(&self) -> Option<&Bytes> {
+    pub fn payload(&self) -> Option<&Bytes> {
         match self {
             Self::Data { payload, .. }
             | Self::Datagram(payload)
-            | Self::Fragment { payload, .. } => Some(payload),
+            | Self::Fragment { payload, .. }
+            | Self::Message(CircuitMessage { payload, .. }) => Some(payload),
             Self::Open(_) | Self::Connected | Self::Credit { .. } | Self::Reset { .. } => None,
         }
     }
@@ -217,6 +273,9 @@ impl FlowFrame {
                 .text(close_reason.detail.as_deref().unwrap_or("")),
             Self::Fragment { datagram, index, count, .. } => {
                 out.varint(datagram).array(&[index, count])
+            }
+            Self::Message(CircuitMessage { class, is_marked, .. }) => {
+                out.flags([is_marked, class == TrafficClass::Express, class == TrafficClass::Short])
             }
             Self::Connected | Self::Datagram(_) => out,
         };
@@ -254,6 +313,15 @@ impl FlowFrame {
                 Self::Reset { close_reason, refused }
             }
             DATAGRAM => Self::Datagram(fields.0),
+            MESSAGE => {
+                let [is_marked, is_express, is_short] = fields.flags()?;
+                let class = match (is_express, is_short) {
+                    (true, _) => TrafficClass::Express,
+                    (false, true) => TrafficClass::Short,
+                    (false, false) => TrafficClass::Bulk,
+                };
+                Self::Message(CircuitMessage { class, is_marked, payload: fields.0 })
+            }
             _ => {
                 let datagram = fields.varint()?;
                 let [index, count] = fields.array()?;

@@ -2,7 +2,9 @@
 //! revocations. Both are signed, so any node may pass them on.
 
 use bytes::Bytes;
-use farspan_model::codec::{Decoded, Fixed, Flag, Inline, List, Message, Prefixed, Text, Varint};
+use farspan_model::codec::{
+    Decoded, Fixed, Flag, Inline, List, Message, Prefixed, Text, Trailing, Varint,
+};
 use farspan_model::{AdvertisedAddress, Generation, NodeName, formats, message};
 
 /// With these limits, an advertisement with the longest names and addresses fits one message.
@@ -23,6 +25,8 @@ message! {
         addresses: Vec<AdvertisedAddress> as KnownAddresses,
         /// The cost of the node's live trunk to each of its neighbours.
         links: Vec<(NodeName, u32)> as List<(Text, Varint), MAX_LINKS>,
+        /// Each address is on another uplink, so a node that dials should use them all.
+        is_multihomed: bool as Trailing<Flag>,
     }
 
     /// The CA's statement that a key belongs to no member.
@@ -86,6 +90,7 @@ mod tests {
             certificate: vec![1; 1000].into(),
             addresses: vec![address.parse().unwrap(); MAX_ADDRESSES],
             links: vec![(name, u32::MAX); MAX_LINKS],
+            is_multihomed: true,
         };
         let content = advertisement.encode();
         assert!(content.len() + 100 < crate::proto::frame::MAX_PAYLOAD);

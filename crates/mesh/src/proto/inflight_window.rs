@@ -1,6 +1,6 @@
-//! The send window of a transport that runs over a byte stream. The stream is reliable and has its
-//! own congestion control, but also deep buffers, in which every flow would wait behind a bulk one.
-//! This window keeps no more in flight than the path has delivered in a few round trips.
+//! The send window of a transport that runs over a byte stream or a circuit. What lies beneath is
+//! reliable and has its own congestion control, but also deep buffers. This window keeps no more in
+//! flight than the path has delivered in a few round trips.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -16,6 +16,10 @@ const MAX_WINDOW: f64 = (512 << 20) as f64;
 const MIN_RTT: Duration = Duration::from_millis(5);
 /// The share of the rate that is kept after a round trip that filled the window.
 const DECAY: f64 = 0.9;
+/// After a congestion mark the window falls to this share, as Cubic's does (RFC 9438 §4.6).
+const MARK_DECREASE: f64 = 0.7;
+/// It then grows by this factor in each round trip.
+const MARK_RECOVERY: f64 = 1.05;
 /// The most sends that are timed at once, even if the peer acknowledges none.
 const MAX_MARKS: usize = 4096;
 
@@ -32,6 +36,10 @@ pub struct InflightWindow {
     is_full: bool,
     /// Whether the previous round trip filled the window.
     was_full: bool,
+    /// The most that a transit node can hold, as its congestion marks have shown.
+    ceiling: f64,
+    /// Marks on the bytes below this belong to the last decrease.
+    recovery_end: u64,
     min_rtt: MinRttFilter,
     pub rtt: Duration,
     pub last_ack: Instant,
@@ -56,6 +64,8 @@ impl InflightWindow {
             round_end: 0,
             is_full: false,
             was_full: false,
+            ceiling: MAX_WINDOW,
+            recovery_end: 0,
             min_rtt: MinRttFilter::new(now, rtt),
             rtt,
             last_ack: now,
@@ -68,7 +78,7 @@ impl InflightWindow {
 
     pub fn capacity(&self) -> i64 {
         let window = GAIN * self.rate * self.min_rtt.get().max(MIN_RTT).as_secs_f64();
-        window.clamp(MIN_WINDOW, MAX_WINDOW) as i64 - (self.sent - self.acked) as i64
+        window.clamp(MIN_WINDOW, self.ceiling) as i64 - (self.sent - self.acked) as i64
     }
 
     pub fn on_sent(&mut self, now: Instant, bytes: usize) {
@@ -79,11 +89,20 @@ impl InflightWindow {
         }
     }
 
+    pub fn on_congestion_mark(&mut self) {
+        if self.acked >= self.recovery_end {
+            let in_flight = (self.sent - self.acked) as f64;
+            self.ceiling = (MARK_DECREASE * in_flight).clamp(MIN_WINDOW, self.ceiling);
+            self.recovery_end = self.sent + 1;
+        }
+    }
+
     pub fn on_ack(&mut self, now: Instant, total: u64) {
         self.acked = total.clamp(self.acked, self.sent);
         self.last_ack = now;
         if self.acked >= self.round_end {
             self.rate *= if self.is_full { DECAY } else { 1.0 };
+            self.ceiling = (self.ceiling * MARK_RECOVERY).min(MAX_WINDOW);
             self.was_full = std::mem::take(&mut self.is_full);
             self.round_end = self.sent + 1;
         }
@@ -106,7 +125,8 @@ mod tests {
     use super::*;
 
     /// Returns the utilisation of a link with an endless queue, and the final delay.
-    fn fill(bytes_per_ms: u64) -> (f64, Duration) {
+    /// A queue that is longer than `mark_at` marks its messages.
+    fn fill(bytes_per_ms: u64, mark_at: u64) -> (f64, Duration) {
         let start = Instant::now();
         let ms = Duration::from_millis(1);
         let mut window = InflightWindow::new(start, 150 * ms);
@@ -115,6 +135,9 @@ mod tests {
         for step in 0..60_000 {
             let now = start + step * ms;
             window.on_ack(now, acks.pop_front().unwrap());
+            if window.sent - delivered > mark_at {
+                window.on_congestion_mark();
+            }
             if let capacity @ 1.. = window.capacity() {
                 window.on_sent(now, capacity as usize);
             }
@@ -128,9 +151,15 @@ mod tests {
     }
 
     #[test]
+    fn congestion_marks_shorten_the_queue_and_leave_the_link_full() {
+        let (share, delay) = fill(12_500, 12_500 * 60);
+        assert!(share > 0.95 && delay < Duration::from_millis(180), "{share}, {delay:?}");
+    }
+
+    #[test]
     fn it_fills_slow_and_fast_links_and_keeps_their_queues_short() {
         for bytes_per_ms in [250, 12_500, 125_000] {
-            let (share, delay) = fill(bytes_per_ms);
+            let (share, delay) = fill(bytes_per_ms, u64::MAX);
             assert!(
                 share > 0.95 && delay < Duration::from_millis(500),
                 "{bytes_per_ms}: {share}, {delay:?}"

@@ -1,5 +1,6 @@
 //! The messages between nodes and the mesh's state machines, with no I/O and no clock.
 
+pub(crate) mod bonding;
 pub mod enrol;
 pub(crate) mod fair_queue;
 pub(crate) mod fragments;
@@ -12,6 +13,8 @@ pub mod record;
 pub(crate) mod replay_window;
 pub mod requests;
 pub mod routing;
+pub(crate) mod scaling;
+pub mod seal;
 pub mod stream;
 pub mod token;
 #[cfg(test)]

@@ -52,6 +52,15 @@ message! {
         generation: Option<Generation> as Optional<Inline>,
     }
 
+    /// Asks a node to probe this one's addresses, and to accept a trunk. The reply has the same
+    /// form, with that node's own nonce and addresses.
+    #[derive(Debug, Clone, PartialEq, Eq)]
+    pub struct HolePunchRequest: MeshRequest = kind::HOLE_PUNCH {
+        nonce: [u8; 16] as Fixed,
+        /// One socket's address as a peer sees it, and as its own machine does.
+        addresses: Vec<SocketAddr> as List<Text, 2>,
+    }
+
     /// Asks the CA for a new certificate, which is the whole reply.
     #[derive(Debug, Clone, PartialEq, Eq)]
     pub struct RenewRequest: MeshRequest = kind::RENEW;

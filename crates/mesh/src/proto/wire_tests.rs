@@ -76,6 +76,8 @@ fn each_request_keeps_its_kind_and_its_bytes() {
     assert_bytes!(ShieldRulesRequest, ShieldRulesRequest, b"");
     assert_bytes!(DialTimeRequest, DialTimeRequest("db:2".parse().unwrap()), b"\x04db:2");
     assert_bytes!(ProbeRequest, ProbeRequest("s".into()), b"\x01s");
+    let punch = HolePunchRequest { nonce: [7; 16], addresses: vec!["[::1]:1".parse().unwrap()] };
+    assert_bytes!(HolePunchRequest, punch.clone(), &[7; 16], b"\x01\x07[::1]:1");
     let kinds = [
         DialRequest::KIND,
         CircuitRequest::KIND,
@@ -88,8 +90,9 @@ fn each_request_keeps_its_kind_and_its_bytes() {
         ShieldRulesRequest::KIND,
         DialTimeRequest::KIND,
         ProbeRequest::KIND,
+        HolePunchRequest::KIND,
     ];
-    assert_eq!(kinds, [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 19]);
+    assert_eq!(kinds, [1, 20, 3, 4, 5, 6, 7, 8, 9, 10, 19, 21]);
 }
 
 #[test]
@@ -124,9 +127,12 @@ fn gossip_keeps_its_bytes_and_an_unknown_kind_of_address_is_skipped() {
         certificate: "der".into(),
         addresses: vec!["h:1".parse().unwrap()],
         links: vec![(name("b"), 7)],
+        is_multihomed: false,
     };
     let head = [b"\x01a\x03", ID, b"\x02\x01\x03der"].concat();
-    assert_bytes!(Advertisement, advertisement.clone(), &head, b"\x01\x03h:1\x01\x01b\x07");
+    let released = [&head[..], b"\x01\x03h:1\x01\x01b\x07"].concat();
+    assert_eq!(advertisement.encode(), [&released[..], b"\0"].concat());
+    assert_eq!(Advertisement::decode(released.into()), Ok(advertisement.clone()));
     let later = [&head[..], b"\x02\x04x://\x03h:1\x01\x01b\x07"].concat();
     assert_eq!(Advertisement::decode(later.into()), Ok(advertisement));
     assert_bytes!(Revocation, Revocation { name: name("a"), key: [7; 32] }, b"\x01a", &[7; 32]);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use farspan_flow::{
@@ -15,17 +15,16 @@ use farspan_sys::udp::SendOutcome;
 use super::flow::{SendGrant, SessionFlow};
 use super::limits::RequestSlot;
 use super::scheduler::FlowScheduler;
-use super::send_queue::TrafficClass;
 use super::{Session, SessionState};
-use crate::proto::frame::FlowFrame;
+use crate::proto::frame::{FlowFrame, TrafficClass};
 
 /// The most that one write to a socket is offered.
 const PEEK_CHUNKS: usize = 64;
 const PEEK_BYTES: usize = 256 << 10;
 
 pub struct MeshChannel {
-    session: Arc<Session>,
-    id: u64,
+    pub(super) session: Arc<Session>,
+    pub(super) id: u64,
 }
 
 impl MeshChannel {
@@ -44,6 +43,11 @@ impl MeshChannel {
         async move { _ = is_draining.wait_for(|&is_draining| is_draining).await }
     }
 
+    /// The round-trip time of the session's paths.
+    pub(crate) fn rtt(&self) -> Duration {
+        self.session.state.lock().scheduler.queue.stats.rtt
+    }
+
     pub fn into_io(self) -> StreamIo {
         StreamIo(self.into_stream())
     }
@@ -53,7 +57,7 @@ impl MeshChannel {
     }
 
     /// Runs `act` under the session's lock, unless the flow is closed.
-    fn with_flow<T>(
+    pub(super) fn with_flow<T>(
         &self,
         act: impl FnOnce(&mut FlowScheduler, &mut SessionFlow) -> T,
     ) -> Option<T> {
@@ -61,7 +65,7 @@ impl MeshChannel {
         flows.get_mut(&self.id).map(|flow| act(scheduler, flow))
     }
 
-    fn poll<T>(
+    pub(super) fn poll<T>(
         &self,
         cx: &Context<'_>,
         check: impl FnOnce(&mut FlowScheduler, &mut SessionFlow) -> Option<T>,
@@ -94,7 +98,7 @@ impl Channel for MeshChannel {
         };
         // A reset queues behind the flow's last data, which may explain it.
         let class =
-            if is_finished || flow.sparse { TrafficClass::Express } else { TrafficClass::Bulk };
+            if is_finished || flow.sparse { TrafficClass::Express } else { flow.queued_class() };
         state.scheduler.queue.send(class, self.id, frame.clone());
         state.close_frames.push(self.id, frame);
     }
@@ -162,6 +166,7 @@ impl StreamWrite for MeshChannel {
         self.with_flow(|scheduler, flow| {
             let Some(grant) = scheduler.return_grant(flow) else { return };
             flow.sparse = data.len() < grant.bytes;
+            flow.transfer_size = flow.transfer_size.saturating_add(data.len());
             if !data.is_empty() {
                 flow.sender.write(scheduler.budget.track(data));
                 scheduler.send_segment(now, flow, grant.class);
@@ -216,7 +221,8 @@ impl EarlyData for MeshChannel {
 
 impl Transit for MeshChannel {
     fn via(&self) -> Option<Arc<[NodeName]>> {
-        self.session.state.lock().via.clone()
+        let state = self.session.state.lock();
+        state.paths.lead().map(|lead| lead.via.clone()).filter(|via| !via.is_empty())
     }
 }
 

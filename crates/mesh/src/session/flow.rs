@@ -1,16 +1,24 @@
 //! The state that a session keeps for one flow. Frames can overtake a flow's OPEN, so the state
-//! covers both a byte stream and datagrams. The unused half stays empty.
+//! covers a byte stream, datagrams and a circuit's messages. The unused parts stay empty.
 
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use farspan_flow::{Attribution, Budget, DatagramQueue};
 use farspan_model::CloseReason;
 
 use super::limits::RequestSlot;
-use super::send_queue::TrafficClass;
+use super::messages::MessageQueues;
 use crate::proto::fragments::Reassembler;
-use crate::proto::frame::OpenFrame;
+use crate::proto::frame::{OpenFrame, TrafficClass};
 use crate::proto::stream::{ReceiveBuffer, SendBuffer};
+
+/// The classes in which flows wait for their turn. One that finds the express class full uses these.
+pub(super) const QUEUED_CLASSES: [TrafficClass; 2] = [TrafficClass::Short, TrafficClass::Bulk];
+/// A transfer counts as short for this many bytes, which most web pages and their parts are within.
+const SHORT_TRANSFER: usize = 128 << 10;
+/// A flow with more than this in flight is a transfer, even if its source delivers in small pieces.
+const MAX_INTERACTIVE: usize = 256 << 10;
 
 #[derive(Default)]
 pub(super) struct SessionFlow {
@@ -40,13 +48,21 @@ pub(super) struct SessionFlow {
     pub grant: SendGrant,
     /// The flow's last read emptied its source, so it may use the express class.
     pub sparse: bool,
+    /// The bytes that the flow has read since it last had nothing to send and nothing in flight.
+    pub transfer_size: usize,
     pub scheduled: Scheduled,
+    /// The flow is a client's, and so waits for a path for as long as TCP would.
+    pub is_client_flow: bool,
+    /// Since when the flow has had data to deliver during an outage.
+    pub undelivered_since: Option<Instant>,
 
     pub inbox: DatagramQueue,
     pub fragments: Reassembler,
     pub next_datagram: u64,
     /// The position in the queue of datagrams at which this flow's latest one ends.
     pub datagram_end: u64,
+
+    pub messages: Option<Box<MessageQueues>>,
 }
 
 /// The state of a flow's request to read more from its source.
@@ -67,7 +83,7 @@ pub(super) struct Grant {
 /// Which of the scheduler's lists the flow is on, so that it is on each at most once.
 #[derive(Default)]
 pub(super) struct Scheduled {
-    pub for_send: bool,
+    pub for_send: [bool; QUEUED_CLASSES.len()],
     pub for_credit: bool,
     pub for_tick: bool,
 }
@@ -75,6 +91,15 @@ pub(super) struct Scheduled {
 impl SessionFlow {
     pub fn new(id: u64) -> Self {
         Self { id, sparse: true, ..Self::default() }
+    }
+
+    pub fn is_interactive(&self) -> bool {
+        self.sparse && self.sender.buffered() < MAX_INTERACTIVE
+    }
+
+    /// The class of the flow's stream data when that cannot go express.
+    pub fn queued_class(&self) -> TrafficClass {
+        if self.transfer_size < SHORT_TRANSFER { TrafficClass::Short } else { TrafficClass::Bulk }
     }
 
     /// Any member can name flows and never open them, so such flows get only spare memory.

@@ -52,7 +52,10 @@ impl FlowHandlers {
     ) {
         let handlers = self.by_kind.read();
         let Some(handler) = handlers.get(&open.kind) else {
-            return refuse(channel, "that node does not take this kind of flow; it may be too old");
+            return refuse(
+                channel,
+                "that node does not take this kind of flow; upgrade the older node",
+            );
         };
         match self.limits.admit(now, entry, open.kind) {
             Ok(Some(slot)) => channel.hold_slot(slot),

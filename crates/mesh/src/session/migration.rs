@@ -1,14 +1,13 @@
-//! Migrates a session to another path. Whatever the old path had taken may be lost, so every frame
-//! that still matters is sent again. The peer accepts repeated frames from any path, so it needs no
-//! warning, and each direction migrates on its own.
+//! Moves a session off a path that has failed. Whatever that path had taken may be lost, so every
+//! frame that still matters is sent again. The peer accepts repeated frames from any path, so it
+//! needs no warning, and each direction moves on its own.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farspan_model::{CloseCode, NodeName, Party};
+use farspan_model::{CloseCode, Party};
 
-use super::{MAX_FLOWS, Session, SessionState};
+use super::{MAX_FLOWS, PathAssignment, Session, SessionState};
 use crate::proto::frame::FlowFrame;
 
 /// A frame has surely arrived if its path is still alive this long after taking it.
@@ -58,32 +57,26 @@ impl CloseFrames {
 }
 
 impl Session {
-    /// Makes `path_id` the only path that may send. The caller wakes that path.
-    pub fn migrate(&self, path_id: u64, via: &Arc<[NodeName]>) {
-        let now = Instant::now();
-        let state = &mut *self.state.lock();
-        state.path_id = path_id;
-        state.via = (!via.is_empty()).then(|| via.clone());
-        let SessionState { flows, scheduler, close_frames, next_flow, .. } = state;
-        for flow in flows.values_mut().filter(|flow| flow.reset.is_none()) {
-            if let Some(open) = &flow.open {
-                scheduler.queue.send_control(flow.id, FlowFrame::Open(open.clone()));
-            } else if flow.is_connected && flow.id % 2 != *next_flow % 2 {
-                scheduler.queue.send_control(flow.id, FlowFrame::Connected);
-            }
-            scheduler.queue.send_control(flow.id, flow.receiver.full_credit().into());
-            flow.sender.rewind();
-            scheduler.reschedule(now, flow);
+    /// Sets the paths that the session may send on, the best first.
+    pub fn assign_paths(&self, assignments: Vec<PathAssignment>) {
+        let mut state = self.state.lock();
+        if !state.paths.is_assigned(&assignments) {
+            let lost = state.paths.assign(assignments);
+            state.on_paths_changed(Instant::now(), &lost);
         }
-        for CloseFrame { sent, id, body } in &mut close_frames.0 {
-            scheduler.queue.send_control(*id, body.clone());
-            *sent = now;
-        }
+    }
+
+    /// Notes that one of the connections of `path` has closed, with frames in it if `has_lost`.
+    pub fn on_connection_closed(&self, path: u64, has_lost: bool) {
+        self.state.lock().on_paths_changed(Instant::now(), has_lost.then_some(path).as_slice());
     }
 
     /// Notes that the current path is alive, and expires what has waited for that.
     pub fn on_alive(&self, now: Instant) {
         let state = &mut *self.state.lock();
+        if state.last_outage_check.take().is_some() {
+            state.flows.values_mut().for_each(|flow| flow.undelivered_since = None);
+        }
         let frames = &mut state.close_frames.0;
         frames.drain(..frames.partition_point(|frame| frame.sent + CLOSE_FRAME_TTL < now));
         frames.shrink_to(2 * frames.len());
@@ -101,26 +94,32 @@ impl Session {
             }
         }
     }
-
-    /// Resets every flow. The peer learns of that once there is a live path.
-    pub fn reset_flows(&self, reason: &str) {
-        let close_reason = self.path_lost(reason);
-        let state = &mut *self.state.lock();
-        let for_peer = close_reason.code.by(Party::Node);
-        let live_flows = state.flows.values().filter(|flow| flow.reset.is_none());
-        for id in live_flows.map(|flow| flow.id).collect::<Vec<_>>() {
-            match state.flows.get_mut(&id) {
-                Some(flow) if flow.is_opened => flow.on_reset(close_reason.clone()),
-                _ => _ = state.remove(id),
-            }
-            let reset = FlowFrame::Reset { close_reason: for_peer.clone(), refused: false };
-            state.scheduler.queue.send_control(id, reset.clone());
-            state.close_frames.push(id, reset);
-        }
-    }
 }
 
 impl SessionState {
+    /// Repeats what the `lost` paths may have held, and has every connection look again.
+    pub(super) fn on_paths_changed(&mut self, now: Instant, lost: &[u64]) {
+        let Self { flows, scheduler, close_frames, next_flow, .. } = self;
+        scheduler.queue.wakers.wake_all();
+        if lost.is_empty() {
+            return;
+        }
+        for flow in flows.values_mut().filter(|flow| flow.reset.is_none()) {
+            if let Some(open) = &flow.open {
+                scheduler.queue.send_control(flow.id, FlowFrame::Open(open.clone()));
+            } else if flow.is_connected && flow.id % 2 != *next_flow % 2 {
+                scheduler.queue.send_control(flow.id, FlowFrame::Connected);
+            }
+            scheduler.queue.send_control(flow.id, flow.receiver.full_credit().into());
+            lost.iter().for_each(|&path| flow.sender.on_path_lost(path));
+            scheduler.reschedule(now, flow);
+        }
+        for CloseFrame { sent, id, body } in &mut close_frames.0 {
+            scheduler.queue.send_control(*id, body.clone());
+            *sent = now;
+        }
+    }
+
     pub(super) fn await_open(&mut self, now: Instant, id: u64) {
         if self.awaiting_open.len() >= 2 * MAX_FLOWS {
             self.awaiting_open

@@ -1,43 +1,51 @@
 //! A session holds every flow between this worker and one worker of a peer.
 //!
 //! A session needs only unordered messages and datagrams from a path. It has its own flow IDs,
-//! offsets and credits, so it can migrate to another path by repeating whatever may have been lost.
-//! One lock guards it. The transport's task and each flow's task take that lock, but never across a
-//! read or a write.
+//! offsets and credits, so it can send on several paths at once, and leave one by repeating whatever
+//! that may have lost. One lock guards it. The task of each connection and of each flow takes that
+//! lock for bookkeeping only, and never across encryption, a read or a write.
 
 mod channel;
 mod flow;
 mod handlers;
 mod limits;
+mod messages;
 mod migration;
+mod outage;
+mod paths;
 mod receive;
 mod scheduler;
 mod send_queue;
 #[cfg(test)]
 pub mod tests;
+mod transmit;
+mod wakers;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::task::Context;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 pub use channel::MeshChannel;
 use farspan_flow::Budget;
 use farspan_model::{CloseCode, CloseReason, NodeName, Party, Protocol};
-use farspan_quic::{DriveContext, PathStats, SendStatus};
+use farspan_quic::PathStats;
 use flow::SessionFlow;
 pub(crate) use handlers::FlowHandlers;
 pub use handlers::IncomingFlow;
 use migration::{AwaitingOpen, CloseFrames};
+pub(crate) use outage::SHORT_OUTAGE;
 use parking_lot::Mutex;
+use paths::SessionPaths;
+pub(crate) use paths::{PathAssignment, PathSender};
 use scheduler::FlowScheduler;
 use tokio::sync::watch;
 
 use crate::proto::frame::{FlowFrame, HOP_PREFIX, OpenFrame};
-use crate::proto::replay_window::ReplayWindow;
+use crate::proto::replay_window::{RELIABLE_LEAD, ReplayWindow};
 use crate::proto::requests::MeshRequest;
-use crate::transport::{MuxError, Outgoing};
+use crate::proto::requests::kind::is_client_flow;
+use crate::transport::MuxError;
 
 /// The most flows that each node may open in one session. More are refused, with a record.
 const MAX_FLOWS: usize = 100_000;
@@ -48,7 +56,7 @@ const MAX_CIRCUITS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum SessionScope {
-    /// The session between an entry and an exit, which uses the best path.
+    /// The session between an entry and an exit, which uses the best paths.
     EndToEnd,
     /// The session of one trunk, for the circuits that cross it.
     Hop,
@@ -92,17 +100,18 @@ struct SessionState {
     close_frames: CloseFrames,
     /// The flows that a frame has named before their OPEN arrived, oldest first.
     awaiting_open: VecDeque<AwaitingOpen>,
-    /// The only path that may send the session's frames.
-    path_id: u64,
-    /// The transit nodes on that path.
-    via: Option<Arc<[NodeName]>>,
+    paths: SessionPaths,
+    /// Whether the flows are the hops of circuits.
+    carries_circuits: bool,
+    /// When the flows were last checked, if the session has had no live path since.
+    last_outage_check: Option<Instant>,
     /// Why the session has ended.
     closed: Option<CloseReason>,
 }
 
 impl Session {
-    /// The ID of the path that a session is on until it migrates.
-    pub const INITIAL_PATH: u64 = 0;
+    /// The ID of the one path of a session that carries circuits, and so ends with its trunk.
+    pub const OWN_PATH: u64 = 0;
 
     pub fn new(
         local: &NodeName,
@@ -117,6 +126,12 @@ impl Session {
             SessionScope::Hop => (HOP_PREFIX, MAX_CIRCUITS),
             SessionScope::ToSuccessor | SessionScope::FromPredecessor => (HOP_PREFIX, 1),
         };
+        let carries_circuits = scope != SessionScope::EndToEnd;
+        let mut paths = SessionPaths::default();
+        if carries_circuits {
+            let id = Self::OWN_PATH;
+            paths.assign(vec![PathAssignment { id, via: [].into(), stats, is_standby: false }]);
+        }
         let state = Mutex::new(SessionState {
             flows: HashMap::new(),
             // The names decide the parity, not who dialled, so that IDs hold on every path.
@@ -124,12 +139,13 @@ impl Session {
             counts: [0; 2],
             max_flows,
             pending: 0,
-            seen: ReplayWindow::default(),
+            seen: ReplayWindow::new(RELIABLE_LEAD),
             scheduler: FlowScheduler::new(budget, stats, prefix),
             close_frames: CloseFrames::default(),
             awaiting_open: VecDeque::new(),
-            path_id: Self::INITIAL_PATH,
-            via: None,
+            paths,
+            carries_circuits,
+            last_outage_check: None,
             closed: None,
         });
         Arc::new_cyclic(|this| Self {
@@ -158,6 +174,7 @@ impl Session {
         state.closed.clone().map_or(Ok(()), Err)?;
         let flow = state.insert(id)?;
         flow.is_opened = true;
+        flow.is_client_flow = is_client_flow(R::KIND);
         flow.open = Some(open.clone());
         state.next_flow += 2;
         state.scheduler.queue.send_control(id, FlowFrame::Open(open));
@@ -175,6 +192,16 @@ impl Session {
 
     pub fn has_flows(&self) -> bool {
         self.state.lock().counts != [0; 2]
+    }
+
+    /// The total bytes that the session has sent on `path` since it was assigned.
+    pub fn sent_on(&self, path: u64) -> u64 {
+        self.state.lock().paths.get(path).map_or(0, |path| path.sent)
+    }
+
+    /// Whether bulk data has waited for the paths within the last `period`.
+    pub fn is_backlogged(&self, now: Instant, period: Duration) -> bool {
+        self.state.lock().paths.backlog_since(now, period).is_some()
     }
 
     pub fn overhead(&self) -> MemoryOverhead {
@@ -208,27 +235,6 @@ impl Session {
             }
         }
         outcome.inspect_err(|error| self.reset_flows(&error.to_string()))
-    }
-
-    /// Adds queued frames to `out`, if `path_id` is the session's current path.
-    pub fn transmit(
-        &self,
-        path_id: u64,
-        cx: &Context<'_>,
-        context: DriveContext,
-        out: &mut VecDeque<Outgoing>,
-    ) -> Result<SendStatus, MuxError> {
-        let state = &mut *self.state.lock();
-        if state.path_id != path_id {
-            return Ok(SendStatus::IDLE);
-        }
-        Ok(state.scheduler.transmit(cx, context, &mut state.flows, out)?)
-    }
-
-    fn path_lost(&self, reason: &str) -> CloseReason {
-        CloseCode::TrunkLost
-            .by(Party::Peer)
-            .with_detail(format_args!("lost the path to {}: {reason}", self.peer))
     }
 }
 

@@ -7,7 +7,8 @@ use farspan_model::{CloseCode, CloseReason, Party};
 
 use super::SessionState;
 use crate::proto::ProtocolViolation;
-use crate::proto::frame::{FlowFrame, OpenFrame, TrunkFrame};
+use crate::proto::frame::{CircuitMessage, FlowFrame, OpenFrame, TrunkFrame};
+use crate::proto::requests::kind::is_client_flow;
 use crate::proto::stream::{StreamCredit, StreamSegment};
 use crate::transport::MuxError;
 
@@ -85,6 +86,7 @@ impl SessionState {
         match body {
             FlowFrame::Open(open) if !flow.is_opened => {
                 flow.is_opened = true;
+                flow.is_client_flow = is_client_flow(open.kind);
                 flow.charge = None;
                 self.pending -= 1;
                 opened.push((id, *open));
@@ -117,6 +119,21 @@ impl SessionState {
             FlowFrame::Reset { .. } => {
                 self.remove(id);
                 return Ok(());
+            }
+            FlowFrame::Message(_) if !self.carries_circuits => {
+                return Err(ProtocolViolation("it sent a circuit's message on another flow"));
+            }
+            FlowFrame::Message(_) if flow.reset.is_some() => {}
+            FlowFrame::Message(message) => {
+                let message = CircuitMessage { payload: detach(message.payload), ..message };
+                let reason = match flow.may_hold_data(budget) {
+                    true => flow.on_message(message, budget).err(),
+                    false => Some(CloseCode::OutOfMemory.by(Party::Node)),
+                };
+                if let Some(reason) = reason {
+                    self.reset_flow(id, reason);
+                    return Ok(());
+                }
             }
             FlowFrame::Datagram(_) | FlowFrame::Fragment { .. } if !flow.may_hold_data(budget) => {}
             FlowFrame::Datagram(datagram) => {

@@ -8,14 +8,12 @@ use std::task::Context;
 use std::time::{Duration, Instant};
 
 use farspan_flow::Budget;
-use farspan_quic::{DriveContext, PathStats, SendStatus};
+use farspan_quic::{PathStats, SendStatus};
 
-use super::flow::{Grant, SendGrant, SessionFlow};
-use super::send_queue::{SendQueue, TrafficClass};
-use crate::proto::ProtocolViolation;
-use crate::proto::frame::FlowFrame;
+use super::flow::{Grant, QUEUED_CLASSES, SendGrant, SessionFlow};
+use super::send_queue::{Eligibility, SendQueue};
+use crate::proto::frame::{FlowFrame, TrafficClass};
 use crate::proto::stream::{CreditUrgency, StreamSegment};
-use crate::transport::Outgoing;
 
 /// How often the scheduler revisits flows that wait for memory, hold some, or owe a delayed credit.
 const TICK: Duration = Duration::from_millis(25);
@@ -29,10 +27,10 @@ type FlowMap = HashMap<u64, Box<SessionFlow>>;
 pub(super) struct FlowScheduler {
     pub budget: Budget,
     pub queue: SendQueue,
-    /// Flows that have something to send, in the order in which they will.
-    ready: VecDeque<u64>,
+    /// For each of [`QUEUED_CLASSES`], the flows that have something to send, in their order.
+    ready: [VecDeque<u64>; 2],
     /// The bytes that flows have been granted and have not sent yet, indexed by [`TrafficClass`].
-    granted: [usize; 2],
+    granted: [usize; 3],
     /// Flows that owe a credit at once.
     credits: Vec<u64>,
     /// Flows to revisit at the next tick.
@@ -45,8 +43,8 @@ impl FlowScheduler {
         Self {
             queue: SendQueue::new(&budget, stats, prefix),
             budget,
-            ready: VecDeque::new(),
-            granted: [0; 2],
+            ready: Default::default(),
+            granted: [0; 3],
             credits: Vec::new(),
             ticking: Vec::new(),
             next_tick: None,
@@ -56,22 +54,28 @@ impl FlowScheduler {
     pub fn reschedule(&mut self, now: Instant, flow: &mut SessionFlow) {
         let allowance = self.receive_allowance(now, flow);
         flow.receiver.shed(allowance);
-        flow.received.set(flow.receiver.buffered());
+        let messages = flow.messages.as_ref().map_or(0, |queues| queues.size());
+        flow.received.set(flow.receiver.buffered() + messages);
         if flow.receiver.is_starved() || flow.receiver.has_gap() {
             flow.receiver.extend_credit(allowance);
         }
+        flow.receiver.revoke_unused_credit(now, self.queue.stats.rtt);
         let urgency = flow.receiver.urgency();
         if urgency == CreditUrgency::Now && !std::mem::replace(&mut flow.scheduled.for_credit, true)
         {
             self.credits.push(flow.id);
-            self.queue.wake_transport();
+            self.queue.wakers.wake_lead();
         }
         let can_send = flow.sender.has_segment()
             || flow.grant == SendGrant::Requested && self.capacity(now, flow) > 0;
-        if can_send && !std::mem::replace(&mut flow.scheduled.for_send, true) {
-            self.ready.push_back(flow.id);
-            if self.space(TrafficClass::Bulk) > 0 {
-                self.queue.wake_transport();
+        for (index, class) in QUEUED_CLASSES.into_iter().enumerate() {
+            let has_message = flow.messages.as_ref().is_some_and(|queues| queues.is_waiting(index));
+            let is_ready = has_message || can_send && flow.queued_class() == class;
+            if is_ready && !std::mem::replace(&mut flow.scheduled.for_send[index], true) {
+                self.ready[index].push_back(flow.id);
+                if self.space(class) > 0 {
+                    self.queue.wakers.wake_for_bulk();
+                }
             }
         }
         let needs_tick = urgency == CreditUrgency::Soon
@@ -83,7 +87,7 @@ impl FlowScheduler {
             self.ticking.push(flow.id);
             if self.next_tick.is_none() {
                 self.next_tick = Some(now + TICK);
-                self.queue.wake_transport();
+                self.queue.wakers.wake_lead();
             }
         }
     }
@@ -91,14 +95,24 @@ impl FlowScheduler {
     /// Grants `flow` capacity at once if that delays no other flow, and otherwise queues it.
     pub fn request_capacity(&mut self, now: Instant, flow: &mut SessionFlow) {
         flow.grant = SendGrant::Requested;
-        if flow.sparse && self.space(TrafficClass::Express) > 0 {
+        if flow.sparse && flow.sender.buffered() == 0 {
+            flow.transfer_size = 0;
+        }
+        let class = flow.queued_class();
+        if flow.is_interactive() && self.has_turn(TrafficClass::Express) {
             self.grant(now, flow, TrafficClass::Express);
-        } else if self.ready.is_empty() && self.space(TrafficClass::Bulk) > 0 {
-            self.grant(now, flow, TrafficClass::Bulk);
+        } else if self.has_turn(class) {
+            self.grant(now, flow, class);
         }
         if flow.grant == SendGrant::Requested {
             self.reschedule(now, flow);
         }
+    }
+
+    /// Whether a frame of `class` can be queued now without passing a flow that waits.
+    pub fn has_turn(&self, class: TrafficClass) -> bool {
+        let mut lists = QUEUED_CLASSES.iter().zip(&self.ready);
+        self.space(class) > 0 && lists.all(|(&other, ready)| other != class || ready.is_empty())
     }
 
     /// Takes back the flow's grant, and returns it.
@@ -107,8 +121,8 @@ impl FlowScheduler {
             return None;
         };
         self.granted[grant.class as usize] -= grant.bytes;
-        if !self.ready.is_empty() {
-            self.queue.wake_transport();
+        if self.waiting_flows() > 0 {
+            self.queue.wakers.wake_for_bulk();
         }
         Some(grant)
     }
@@ -136,16 +150,8 @@ impl FlowScheduler {
         self.budget.allowance(flow.receiver.memory_demand(now, self.queue.stats.rtt))
     }
 
-    /// Moves queued frames to `out`, and refills the queue from the flows that are ready.
-    pub fn transmit(
-        &mut self,
-        cx: &Context<'_>,
-        DriveContext { now, stats, capacity }: DriveContext,
-        flows: &mut FlowMap,
-        out: &mut VecDeque<Outgoing>,
-    ) -> Result<SendStatus, ProtocolViolation> {
-        self.queue.clear_waker();
-        self.queue.stats = stats;
+    /// Revisits the flows that wait for the tick, and queues the credits that are due.
+    pub fn run_timers(&mut self, now: Instant, flows: &mut FlowMap) {
         if self.next_tick.take_if(|tick| *tick <= now).is_some() {
             self.tick(now, flows);
         }
@@ -155,15 +161,38 @@ impl FlowScheduler {
                 self.send_credit(flow);
             }
         }
-        self.queue.drain(capacity, out)?;
-        self.serve_ready(now, flows);
-        self.queue.set_waker(cx);
-        let blocked = !self.queue.is_empty() || !self.credits.is_empty();
-        Ok(SendStatus {
-            blocked,
-            idle: !blocked && self.granted == [0; 2],
-            wake_at: self.next_tick,
-        })
+    }
+
+    /// Whether bulk data waits for the paths.
+    pub fn has_backlog(&self) -> bool {
+        self.queue.has_bulk() || self.waiting_flows() > 0
+    }
+
+    /// Wakes another connection, if the one that has run has left bulk data.
+    pub fn pass_on_bulk(&mut self) {
+        let mut lists = QUEUED_CLASSES.iter().zip(&self.ready);
+        let can_serve = lists.any(|(&class, ready)| !ready.is_empty() && self.space(class) > 0);
+        if self.queue.has_bulk() || can_serve {
+            self.queue.wakers.wake_for_bulk();
+        }
+    }
+
+    /// Ends a connection's poll. One that is not blocked is woken when there is more for it.
+    pub fn wait(&mut self, cx: &Context<'_>, eligible: Eligibility) -> SendStatus {
+        self.pass_on_bulk();
+        let has_bulk = self.queue.has_bulk();
+        let has_urgent = eligible.urgent && (self.queue.has_urgent() || !self.credits.is_empty());
+        if eligible.urgent {
+            self.queue.wakers.lead = Some(cx.waker().clone());
+        }
+        if eligible.bulk && !has_bulk {
+            self.queue.wakers.wait_for_bulk(cx.waker());
+        }
+        SendStatus {
+            blocked: has_urgent || eligible.bulk && has_bulk,
+            idle: !has_urgent && !has_bulk && self.granted == [0; 3],
+            wake_at: self.next_tick.filter(|_| eligible.urgent),
+        }
     }
 
     fn tick(&mut self, now: Instant, flows: &mut FlowMap) {
@@ -177,25 +206,34 @@ impl FlowScheduler {
         }
     }
 
-    fn serve_ready(&mut self, now: Instant, flows: &mut FlowMap) {
-        while self.space(TrafficClass::Bulk) > 0
-            && let Some(id) = self.ready.pop_front()
-        {
-            let Some(flow) = flows.get_mut(&id) else { continue };
-            flow.scheduled.for_send = false;
-            if flow.sender.has_segment() {
-                self.send_segment(now, flow, TrafficClass::Bulk);
-            } else if flow.grant == SendGrant::Requested {
-                self.grant(now, flow, TrafficClass::Bulk);
-                flow.wake();
+    /// Refills the queue from the flows that are ready.
+    pub fn serve_ready(&mut self, now: Instant, flows: &mut FlowMap) {
+        for (index, class) in QUEUED_CLASSES.into_iter().enumerate() {
+            while self.space(class) > 0
+                && let Some(id) = self.ready[index].pop_front()
+            {
+                let Some(flow) = flows.get_mut(&id) else { continue };
+                flow.scheduled.for_send[index] = false;
+                if let Some(message) = flow.next_message(index, self.queue.depth()) {
+                    self.queue.send(class, id, FlowFrame::Message(message));
+                } else if flow.sender.has_segment() {
+                    self.send_segment(now, flow, class);
+                } else if flow.grant == SendGrant::Requested {
+                    self.grant(now, flow, class);
+                    flow.wake();
+                }
+                self.reschedule(now, flow);
             }
-            self.reschedule(now, flow);
         }
+    }
+
+    fn waiting_flows(&self) -> usize {
+        self.ready.iter().map(VecDeque::len).sum()
     }
 
     fn grant(&mut self, now: Instant, flow: &mut SessionFlow, class: TrafficClass) {
         // Every waiting flow should be served within about 50 ms.
-        let share = (self.queue.stats.rate * 0.05) as usize / (self.ready.len() + 1);
+        let share = (self.queue.stats.rate * 0.05) as usize / (self.waiting_flows() + 1);
         let length =
             if class == TrafficClass::Express { MIN_QUANTUM } else { share.max(MIN_QUANTUM) };
         let bytes = self.capacity(now, flow).min(self.queue.quantum()).min(length);

@@ -1,18 +1,18 @@
-//! Frames that wait for the transport, in three classes that share it fairly. Each class holds only
-//! a few milliseconds at the path's rate. Beyond that, streams wait in their sources' sockets, and
+//! Frames that wait for a connection, in classes that share the paths fairly. Each class holds only
+//! a few milliseconds at the paths' rate. Beyond that, streams wait in their sources' sockets, and
 //! datagrams are dropped.
 
-use std::collections::VecDeque;
-use std::task::{Context, Waker};
+use std::ops::Range;
 
 use bytes::Bytes;
 use farspan_flow::{Budget, Charge};
 use farspan_quic::{MAX_MESSAGE, PathStats};
 
 use super::flow::SessionFlow;
+use super::wakers::SenderWakers;
 use crate::proto::ProtocolViolation;
 use crate::proto::fair_queue::FairQueue;
-use crate::proto::frame::{FlowFrame, MAX_HEADER, MAX_PAYLOAD, TrunkFrame};
+use crate::proto::frame::{FlowFrame, MAX_HEADER, MAX_PAYLOAD, TrafficClass, TrunkFrame};
 use crate::transport::Outgoing;
 
 const _: () = assert!(MAX_HEADER + MAX_PAYLOAD <= MAX_MESSAGE);
@@ -22,26 +22,38 @@ const COALESCE_SIZE: usize = 1200;
 /// A peer that opens flows and reads none of the replies is cut off at this backlog.
 const MAX_BACKLOG: usize = 32 << 20;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum TrafficClass {
-    /// Control frames, and the data of sparse flows.
-    Express,
-    Bulk,
-    Datagrams,
+/// The classes that a connection takes.
+#[derive(Clone, Copy)]
+pub(super) struct Eligibility {
+    /// Express frames and datagrams. One connection takes them all, so they stay in order.
+    pub urgent: bool,
+    /// Short and bulk data.
+    pub bulk: bool,
+}
+
+pub(super) struct Drained {
+    pub outgoing: Outgoing,
+    /// The stream data in the message, if that is all that it holds.
+    pub segment: Option<SegmentId>,
+}
+
+pub(super) struct SegmentId {
+    pub flow: u64,
+    pub range: Range<u64>,
 }
 
 pub(super) struct SendQueue {
     pub stats: PathStats,
     /// Each message starts with these bytes.
     prefix: &'static [u8],
-    queues: FairQueue<Outgoing, 3>,
+    queues: FairQueue<Drained, 4>,
     /// The express message that is being filled.
     coalesced: Vec<u8>,
     /// The total bytes that have ever entered the queue of datagrams.
     datagram_total: u64,
     /// The charge for express frames and datagrams. Bulk data is charged to the flow that keeps it.
     charge: Charge,
-    waker: Option<Waker>,
+    pub wakers: SenderWakers,
 }
 
 impl SendQueue {
@@ -53,7 +65,7 @@ impl SendQueue {
             coalesced: Vec::new(),
             datagram_total: 0,
             charge: budget.shared_charge(),
-            waker: None,
+            wakers: SenderWakers::default(),
         }
     }
 
@@ -65,8 +77,11 @@ impl SendQueue {
 
     /// How many more bytes `class` should take to last until the transport's next poll.
     pub fn space(&self, class: TrafficClass) -> usize {
-        let depth = ((self.stats.rate * 0.003) as usize).clamp(2 * self.quantum(), 8 * MAX_PAYLOAD);
-        depth.saturating_sub(self.queued(class))
+        self.depth().saturating_sub(self.queued(class))
+    }
+
+    pub fn depth(&self) -> usize {
+        ((self.stats.rate * 0.003) as usize).clamp(2 * self.quantum(), 16 * MAX_PAYLOAD)
     }
 
     /// The bytes of control frames and sparse flows that wait.
@@ -74,8 +89,12 @@ impl SendQueue {
         self.queued(TrafficClass::Express)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.queues.is_empty() && self.coalesced.is_empty()
+    pub fn has_urgent(&self) -> bool {
+        self.backlog() + self.queued(TrafficClass::Datagrams) + self.coalesced.len() > 0
+    }
+
+    pub fn has_bulk(&self) -> bool {
+        self.queued(TrafficClass::Short) + self.queued(TrafficClass::Bulk) > 0
     }
 
     pub fn send_control(&mut self, flow: u64, body: FlowFrame) {
@@ -83,8 +102,13 @@ impl SendQueue {
     }
 
     pub fn send(&mut self, class: TrafficClass, flow: u64, body: FlowFrame) {
-        let is_large =
-            matches!(&body, FlowFrame::Data { payload, .. } if payload.len() > COALESCE_SIZE);
+        let is_large = body.payload().is_some_and(|payload| payload.len() > COALESCE_SIZE);
+        let segment = match &body {
+            FlowFrame::Data { offset, payload, .. } => {
+                Some(SegmentId { flow, range: *offset..offset + payload.len() as u64 })
+            }
+            _ => None,
+        };
         let frame = TrunkFrame::Flow { flow, body };
         if class == TrafficClass::Express && !is_large {
             if self.coalesced.is_empty() {
@@ -98,10 +122,12 @@ impl SendQueue {
             let mut header = Vec::with_capacity(self.prefix.len() + MAX_HEADER);
             header.extend(self.prefix);
             let payload = frame.encode_header(&mut header);
-            let size = header.len() + payload.len();
-            self.queues.push(class as usize, Outgoing::Message([header.into(), payload]), size);
+            self.push(Outgoing { class, pieces: [header.into(), payload] }, segment);
         }
-        self.wake_transport();
+        match class {
+            TrafficClass::Express | TrafficClass::Datagrams => self.wakers.wake_lead(),
+            TrafficClass::Short | TrafficClass::Bulk => self.wakers.wake_for_bulk(),
+        }
     }
 
     /// Queues `datagram`, in fragments if it exceeds a packet. Returns whether there was space.
@@ -128,24 +154,29 @@ impl SendQueue {
             }
         }
         flow.datagram_end = self.datagram_total;
-        self.wake_transport();
+        self.wakers.wake_lead();
         true
     }
 
-    /// Moves messages to `out` until `capacity` is used up.
+    /// Passes the `eligible` messages to `take`, until `capacity` is used up.
     pub fn drain(
         &mut self,
         mut capacity: i64,
-        out: &mut VecDeque<Outgoing>,
+        Eligibility { urgent, bulk }: Eligibility,
+        mut take: impl FnMut(Drained),
     ) -> Result<(), ProtocolViolation> {
-        self.flush_coalesced();
-        // A small express message does not wait for the pacer to recover from the last bulk one.
+        if urgent {
+            self.flush_coalesced();
+        }
+        let eligible = [urgent, bulk, bulk, urgent];
+        // A small urgent message does not wait for the pacer to recover from the last bulk one.
         let overdraft = -((self.quantum() + 4 * COALESCE_SIZE) as i64);
-        while let Some((outgoing, size)) = self.queues.pop(|class, size| {
-            let is_urgent = class == TrafficClass::Express as usize && size < 2 * COALESCE_SIZE;
-            capacity > if is_urgent { overdraft } else { 0 }
+        while let Some((drained, size)) = self.queues.pop(eligible, |class, size| {
+            let is_bulk =
+                class == TrafficClass::Short as usize || class == TrafficClass::Bulk as usize;
+            capacity > if !is_bulk && size < 2 * COALESCE_SIZE { overdraft } else { 0 }
         }) {
-            out.push_back(outgoing);
+            take(drained);
             capacity -= size as i64;
         }
         self.charge.set(self.queued(TrafficClass::Express) + self.queued(TrafficClass::Datagrams));
@@ -155,42 +186,28 @@ impl SendQueue {
         Ok(())
     }
 
-    /// Registers the transport's task, to be woken when there is more to send.
-    pub fn set_waker(&mut self, cx: &Context<'_>) {
-        self.waker = Some(cx.waker().clone());
-    }
-
-    pub fn clear_waker(&mut self) {
-        self.waker = None;
-    }
-
-    pub fn wake_transport(&mut self) {
-        if let Some(transport) = self.waker.take() {
-            transport.wake();
-        }
-    }
-
     fn queued(&self, class: TrafficClass) -> usize {
         self.queues.queued(class as usize)
+    }
+
+    fn push(&mut self, outgoing: Outgoing, segment: Option<SegmentId>) {
+        let class = outgoing.class as usize;
+        let size = outgoing.size();
+        self.queues.push(class, Drained { outgoing, segment }, size);
     }
 
     fn flush_coalesced(&mut self) {
         if !self.coalesced.is_empty() {
             let message = std::mem::take(&mut self.coalesced);
-            let size = message.len();
-            self.queues.push(
-                TrafficClass::Express as usize,
-                Outgoing::message(message.into()),
-                size,
-            );
+            self.push(Outgoing::message(message.into()), None);
         }
     }
 
     fn push_datagram(&mut self, flow: u64, body: impl FnOnce(Bytes) -> FlowFrame, payload: &[u8]) {
         let mut frame = Vec::with_capacity(MAX_HEADER + payload.len());
+        frame.extend(self.prefix);
         TrunkFrame::Flow { flow, body: body(Bytes::copy_from_slice(payload)) }.encode(&mut frame);
-        let size = frame.len();
-        self.datagram_total += size as u64;
-        self.queues.push(TrafficClass::Datagrams as usize, Outgoing::Datagram(frame.into()), size);
+        self.datagram_total += frame.len() as u64;
+        self.push(Outgoing::datagram(frame.into()), None);
     }
 }

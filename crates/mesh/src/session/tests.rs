@@ -1,13 +1,15 @@
 //! Two sessions, joined by a path that reorders and repeats its messages.
 
-use std::task::{Poll, Waker};
-use std::time::Duration;
+use std::task::{Context, Poll, Waker};
 
 use farspan_flow::{Channel, DatagramChannel, EarlyData, StreamRead, StreamWrite};
 use farspan_model::codec::{Decoded, Message, WireReader, WireWriter};
+use farspan_quic::DriveContext;
 
 use super::*;
-use crate::proto::frame::TrunkFrame;
+use crate::proto::frame::{TrafficClass, TrunkFrame};
+use crate::proto::requests::kind;
+use crate::transport::Outgoing;
 
 const RTT: Duration = Duration::from_millis(10);
 
@@ -37,7 +39,12 @@ pub fn stats() -> PathStats {
         mtu: None,
         last_ack: Instant::now(),
         buffered: 0,
+        observed_address: None,
     }
+}
+
+pub fn assignment(id: u64) -> PathAssignment {
+    PathAssignment { id, via: [].into(), stats: stats(), is_standby: false }
 }
 
 struct Pair {
@@ -54,10 +61,23 @@ fn cx() -> Context<'static> {
 }
 
 fn transmit(session: &Session, now: Instant) -> VecDeque<Outgoing> {
+    transmit_on(session, PathSender::only(0), now, 1 << 20)
+}
+
+fn transmit_on(
+    session: &Session,
+    sender: PathSender,
+    now: Instant,
+    capacity: i64,
+) -> VecDeque<Outgoing> {
     let mut queue = VecDeque::new();
-    let context = DriveContext { now, stats: stats(), capacity: 1 << 20 };
-    session.transmit(0, &cx(), context, &mut queue).unwrap();
+    let context = DriveContext { now, stats: stats(), capacity };
+    session.transmit(sender, &cx(), context, &mut queue).unwrap();
     queue
+}
+
+fn deliver(messages: VecDeque<Outgoing>, to: &Session, now: Instant) {
+    to.receive(now, messages.iter().map(|outgoing| outgoing.pieces.concat().into())).unwrap();
 }
 
 impl Pair {
@@ -70,14 +90,11 @@ impl Pair {
         let session = |local: &str, peer: &str| {
             let local = &local.parse().unwrap();
             let scope = SessionScope::EndToEnd;
-            Session::new(
-                local,
-                peer.parse().unwrap(),
-                scope,
-                budget.clone(),
-                handlers.clone(),
-                stats(),
-            )
+            let peer = peer.parse().unwrap();
+            let session =
+                Session::new(local, peer, scope, budget.clone(), handlers.clone(), stats());
+            session.assign_paths(vec![assignment(0)]);
+            session
         };
         Self {
             entry: session("entry", "exit"),
@@ -104,19 +121,15 @@ impl Pair {
             [(&self.entry, &self.exit, fails[0]), (&self.exit, &self.entry, fails[1])]
         {
             let mut messages = Vec::new();
-            for outgoing in transmit(from, self.now) {
-                match outgoing {
-                    Outgoing::Message(pieces) => {
-                        let copies = self.rng.usize(1..=2);
-                        messages.extend(vec![Bytes::from(pieces.concat()); copies]);
-                    }
-                    Outgoing::Datagram(datagram) => messages.push(datagram),
-                }
+            for Outgoing { class, pieces } in transmit(from, self.now) {
+                let copies =
+                    if class == TrafficClass::Datagrams { 1 } else { self.rng.usize(1..=2) };
+                messages.extend(vec![Bytes::from(pieces.concat()); copies]);
             }
             self.rng.shuffle(&mut messages);
             if fails {
                 messages.truncate(messages.len() / 2);
-                from.migrate(0, &[].into());
+                from.on_connection_closed(0, true);
             }
             to.receive(self.now, messages.into_iter()).unwrap();
         }
@@ -248,7 +261,7 @@ fn the_end_of_a_flow_reaches_the_peer_even_if_its_path_lost_it() {
         transmit(&pair.exit, pair.now);
         pair.round_trip();
         assert!(channel.poll_reset(&mut cx()).is_pending());
-        pair.exit.migrate(0, &[].into());
+        pair.exit.on_connection_closed(0, true);
         pair.round_trip();
         assert!(channel.poll_reset(&mut cx()).is_ready());
     }
@@ -264,4 +277,87 @@ fn a_flow_that_is_resumed_but_was_never_opened_here_is_reset() {
     pair.exit.on_alive(pair.now + Duration::from_secs(61));
     pair.round_trip();
     assert!(channel.poll_reset(&mut cx()).is_ready() && !pair.exit.has_flows());
+}
+
+#[test]
+fn two_paths_share_a_stream_which_arrives_whole_when_either_stalls() {
+    for failing in [0, 1] {
+        let mut pair = Pair::new(1);
+        pair.entry.assign_paths(vec![assignment(0), assignment(1)]);
+        let data: Vec<u8> = (0..1 << 20).map(|_| pair.rng.u8(..)).collect();
+        let channel = pair.open(Protocol::Tcp, 0);
+        let mut rest = &data[..];
+        let mut received = Vec::new();
+        for round in 0..100 {
+            pair.now += RTT;
+            write(&channel, &mut rest);
+            for path in [0, 1] {
+                // The path loses what it takes for two rounds, before the stall is noticed.
+                let is_stalled = path == failing && round >= 6;
+                let sender = PathSender { is_stalled, ..PathSender::only(path) };
+                let messages = transmit_on(&pair.entry, sender, pair.now, 30_000);
+                if path != failing || round < 4 {
+                    deliver(messages, &pair.exit, pair.now);
+                }
+            }
+            pair.incoming.lock().iter().for_each(|flow| read(&flow.channel, &mut received));
+            deliver(transmit(&pair.exit, pair.now), &pair.entry, pair.now);
+        }
+        assert!(received == data && write(&channel, &mut rest));
+        let sent = [0, 1].map(|path| pair.entry.sent_on(path));
+        assert!(sent[failing as usize] > 150_000 && sent[0] + sent[1] < 1_400_000, "{sent:?}");
+    }
+}
+
+#[test]
+fn a_short_transfer_passes_twenty_long_ones() {
+    let mut pair = Pair::new(1);
+    let endless = vec![0; 1 << 20];
+    let mut long: Vec<_> = (0..20).map(|n| (pair.open(Protocol::Tcp, n), &endless[..])).collect();
+    let mut received = vec![Vec::new(); 21];
+    let mut page = None;
+    let mut rounds = 0;
+    while received[20].len() < 100_000 {
+        long.iter_mut().for_each(|(channel, rest)| _ = write(channel, rest));
+        if received[..20].iter().all(|data| data.len() > 150_000) {
+            let (channel, rest) =
+                page.get_or_insert_with(|| (pair.open(Protocol::Tcp, 20), &endless[..100_000]));
+            write(channel, rest);
+            rounds += 1;
+        }
+        deliver(
+            transmit_on(&pair.entry, PathSender::only(0), pair.now, 50_000),
+            &pair.exit,
+            pair.now,
+        );
+        for flow in pair.incoming.lock().iter() {
+            read(&flow.channel, &mut received[usize::from(flow.request.0)]);
+        }
+        pair.now += RTT;
+        deliver(transmit(&pair.exit, pair.now), &pair.entry, pair.now);
+    }
+    assert!(rounds <= 5, "{rounds}");
+}
+
+#[test]
+fn in_an_outage_a_clients_flow_waits_as_long_as_tcp_would_and_any_other_ends_soon() {
+    let pair = Pair::new(1);
+    let open = |is_connected: bool| {
+        let channel =
+            pair.entry.clone().open(Protocol::Tcp, &Numbered::<{ kind::DIAL }>(0)).unwrap();
+        channel.with_flow(|_, flow| flow.is_connected = is_connected);
+        channel
+    };
+    let flows = [pair.open(Protocol::Tcp, 0), open(false), open(true), open(true)];
+    flows[0].with_flow(|_, flow| flow.is_connected = true);
+    let survivors = |seconds| {
+        pair.entry.on_outage(pair.now + Duration::from_secs(seconds), pair.now);
+        flows.each_ref().map(|flow| flow.poll_reset(&mut cx()).is_pending())
+    };
+    assert_eq!(survivors(29), [true; 4]);
+    assert_eq!(survivors(3600), [false, false, true, true]);
+    write(&flows[2], &mut &b"typed after an hour"[..]);
+    assert_eq!([3601, 4400].map(survivors), [[false, false, true, true]; 2]);
+    assert_eq!(survivors(4600), [false, false, false, true]);
+    assert_eq!(survivors(90_000), [false; 4]);
 }

@@ -1,4 +1,4 @@
-//! Messages as records inside TLS, on any byte stream. The transport takes more messages only after
+//! Messages as records inside TLS, on a byte stream. The transport takes more messages only after
 //! it has written the last ones, and within its [`InflightWindow`], so queues stay short.
 
 use std::cell::RefCell;
@@ -22,6 +22,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use super::{
     DialParams, IDLE_TIMEOUT, MAX_FIRST_MESSAGE, Multiplexer, Outgoing, STALLED, Transport,
+    poll_again_by,
 };
 use crate::proto::frame::MAX_PAYLOAD;
 use crate::proto::inflight_window::InflightWindow;
@@ -151,6 +152,7 @@ impl FramedTransport {
             mtu: None,
             last_ack,
             buffered: self.input.capacity() + self.output.capacity(),
+            observed_address: None,
         }
     }
 
@@ -188,13 +190,8 @@ impl FramedTransport {
         } else if now >= self.last_read + IDLE_TIMEOUT {
             return Poll::Ready(Err(Disconnect::TimedOut));
         }
-        let deadline =
-            status.wake_at.unwrap_or(now + IDLE_TIMEOUT).min(self.last_read + IDLE_TIMEOUT).into();
-        if self.timer.is_elapsed() || deadline < self.timer.deadline() {
-            self.timer.as_mut().reset(deadline);
-        }
-        ready!(self.timer.as_mut().poll(cx));
-        poll_yield(cx)
+        let idle_at = self.last_read + IDLE_TIMEOUT;
+        poll_again_by(&mut self.timer, cx, status.wake_at.map_or(idle_at, |time| time.min(idle_at)))
     }
 
     fn receive(&mut self, now: Instant, multiplexer: &dyn Multiplexer) -> Result<(), Disconnect> {
@@ -233,15 +230,8 @@ impl FramedTransport {
             self.window.on_sent(now, bytes);
             self.output.reserve(bytes + queue.len() * record::HEADER);
         }
-        for outgoing in queue {
-            match outgoing {
-                Outgoing::Message([header, payload]) => {
-                    FramedRecord::Message(&header).encode(&payload, &mut self.output)
-                }
-                Outgoing::Datagram(datagram) => {
-                    FramedRecord::Message(&datagram).encode(&[], &mut self.output)
-                }
-            }
+        for Outgoing { pieces: [header, payload], .. } in queue {
+            FramedRecord::Message(&header).encode(&payload, &mut self.output);
         }
         Ok(status)
     }
@@ -285,8 +275,11 @@ fn decode<'a>(
     }
 }
 
-/// Turns off the reset on close, which could discard a TLS alert. TLS already tells a cut trunk
-/// from a closed one.
-pub(super) fn allow_clean_close(stream: &Stream) {
-    stream.socket().inspect(|socket| _ = farspan_sys::tcp::disable_reset_on_close(socket.raw()));
+/// Prepares a trunk's TCP socket. A reset on close could discard a TLS alert, and TLS already tells
+/// a cut trunk from a closed one.
+pub(super) fn configure_socket(stream: &Stream) {
+    if let Some(socket) = stream.socket() {
+        let _ = farspan_sys::tcp::disable_reset_on_close(socket.raw());
+        farspan_sys::tcp::prefer_bbr(socket.raw());
+    }
 }

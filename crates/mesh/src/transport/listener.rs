@@ -13,11 +13,13 @@ use farspan_net::{Binder, BoundSockets, ListenKey, Runtimes, TcpListener};
 use farspan_quic::{
     Disconnect, PeerInfo, QuicAcceptor, QuicConnection, QuicServer, ServerTls, WorkerChain,
 };
+use farspan_sys::udp;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::task::JoinSet;
 
 use super::quic::QuicTransport;
 use super::{FramedTransport, Transport, websocket};
+use crate::proto::scaling::MAX_CONNECTIONS;
 
 /// The first byte of a TLS handshake, which no HTTP request has.
 const TLS_HANDSHAKE: u8 = 22;
@@ -47,11 +49,16 @@ impl MeshSockets {
         threads: usize,
         workers: Arc<WorkerChain>,
     ) -> io::Result<Self> {
-        let bind = |protocol, address| {
-            BoundSockets::new(binder, ListenKey::new(protocol, address, "[mesh]"), threads)
+        let bind = |protocol, address, count| {
+            BoundSockets::new(binder, ListenKey::new(protocol, address, "[mesh]"), count)
         };
-        let udp = bind(Protocol::Udp, address)?;
-        let tcp = bind(Protocol::Tcp, udp.address)?;
+        // Where each socket's buffer is small, each connection of a trunk needs its own.
+        let has_small_buffers =
+            udp::receive_buffer_size().is_ok_and(|size| size < udp::BUFFER_SIZE);
+        let udp_count =
+            if has_small_buffers { MAX_CONNECTIONS.next_multiple_of(threads) } else { threads };
+        let udp = bind(Protocol::Udp, address, udp_count)?;
+        let tcp = bind(Protocol::Tcp, udp.address, threads)?;
         Ok(Self { udp, tcp, workers })
     }
 
@@ -103,9 +110,9 @@ impl MeshSockets {
     }
 }
 
-struct TrunkAcceptor<F> {
-    tls: ServerTls,
-    accept: F,
+pub(crate) struct TrunkAcceptor<F> {
+    pub tls: ServerTls,
+    pub accept: F,
 }
 
 impl<F: Fn(PendingTransport) + Send + Sync> QuicAcceptor for TrunkAcceptor<F> {
@@ -115,6 +122,10 @@ impl<F: Fn(PendingTransport) + Send + Sync> QuicAcceptor for TrunkAcceptor<F> {
 
     fn transport_config(&self, client: IpAddr, _: usize) -> noq_proto::TransportConfig {
         QuicTransport::transport_config(client)
+    }
+
+    fn takes_large_packets(&self) -> bool {
+        true
     }
 
     fn accept(&self, connection: QuicConnection) {
@@ -138,7 +149,7 @@ async fn accept_tcp(
     tls: ServerTls,
     budget: Budget,
 ) -> Result<(Transport, PeerInfo), Disconnect> {
-    super::framed::allow_clean_close(&stream);
+    super::framed::configure_socket(&stream);
     let mut stream = BufReader::with_capacity(1, StreamIo(stream));
     let is_tls = stream.fill_buf().await? == [TLS_HANDSHAKE];
     let (mut transport, peer) = if is_tls {

@@ -1,30 +1,41 @@
 //! Connections between nodes. Each uses mutual TLS 1.3 and carries unordered messages and
-//! datagrams, over QUIC or as records on a byte stream: TCP, a WebSocket or a circuit.
+//! datagrams: over QUIC, as records on TCP or a WebSocket, or sealed one by one on a circuit.
 //!
 //! A connection makes progress only while one of its methods is awaited. It opens with one small
 //! message in each direction, which is all that an unauthenticated peer may send.
 
+mod circuit;
 mod dial;
+mod dial_target;
 mod framed;
 mod listener;
+mod proxy;
 mod quic;
 mod quic_streams;
 mod websocket;
 
 use std::collections::VecDeque;
-use std::task::Context;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-pub(crate) use dial::{DialAddresses, DialParams, dial};
+pub(crate) use circuit::CircuitTransport;
+pub use dial::TrunkDialer;
+pub(crate) use dial::{DialAddresses, Dialled};
+pub(crate) use dial_target::{DialParams, DialTarget};
+use farspan_flow::poll_yield;
 use farspan_model::codec::Malformed;
-use farspan_quic::{Disconnect, DriveContext, PathStats, SendStatus};
-pub(crate) use framed::FramedTransport;
-pub(crate) use listener::PendingTransport;
+use farspan_quic::{Disconnect, DriveContext, PathStats, QuicConnection, SendStatus};
+use framed::FramedTransport;
 pub use listener::{MeshSockets, TrunkListener};
+pub(crate) use listener::{PendingTransport, TrunkAcceptor};
+pub use proxy::TrunkProxy;
+pub(crate) use quic::QuicTransport;
+use tokio::time::Sleep;
 
-use self::quic::QuicTransport;
 use crate::proto::ProtocolViolation;
+use crate::proto::frame::TrafficClass;
 
 /// The most that a peer may send before it is trusted.
 const MAX_FIRST_MESSAGE: usize = 4 << 10;
@@ -36,6 +47,7 @@ pub(crate) const STALLED: i64 = i64::MIN;
 pub(crate) enum Transport {
     Quic(Box<QuicTransport>),
     Framed(Box<FramedTransport>),
+    Circuit(Box<CircuitTransport>),
 }
 
 impl Transport {
@@ -44,6 +56,7 @@ impl Transport {
         match self {
             Self::Quic(quic) => quic.send_first(message),
             Self::Framed(framed) => framed.send_first(&message),
+            Self::Circuit(circuit) => circuit.send_first(message),
         }
     }
 
@@ -52,6 +65,7 @@ impl Transport {
         match self {
             Self::Quic(quic) => quic.receive_first().await,
             Self::Framed(framed) => framed.receive_first().await,
+            Self::Circuit(circuit) => circuit.receive_first().await,
         }
     }
 
@@ -60,6 +74,7 @@ impl Transport {
         match self {
             Self::Quic(quic) => quic.closed().await,
             Self::Framed(framed) => framed.closed().await,
+            Self::Circuit(circuit) => circuit.closed().await,
         }
     }
 
@@ -68,6 +83,7 @@ impl Transport {
         match self {
             Self::Quic(quic) => quic.run(multiplexer).await,
             Self::Framed(framed) => framed.run(multiplexer).await,
+            Self::Circuit(circuit) => circuit.run(multiplexer).await,
         }
     }
 
@@ -75,6 +91,14 @@ impl Transport {
         match self {
             Self::Quic(quic) => quic.stats(),
             Self::Framed(framed) => Some(framed.stats()),
+            Self::Circuit(circuit) => Some(circuit.stats()),
+        }
+    }
+
+    pub fn as_quic(&self) -> Option<&QuicConnection> {
+        match self {
+            Self::Quic(quic) => Some(&quic.connection),
+            Self::Framed(_) | Self::Circuit(_) => None,
         }
     }
 
@@ -83,6 +107,7 @@ impl Transport {
         match self {
             Self::Quic(quic) => quic.close(reason).await,
             Self::Framed(framed) => framed.close(reason).await,
+            Self::Circuit(circuit) => circuit.close(reason),
         }
     }
 }
@@ -114,23 +139,43 @@ pub(crate) enum MuxError {
     Closed(String),
 }
 
+/// A datagram is delivered at most once. Any other message is delivered exactly once, in any order.
 #[derive(Debug)]
-pub(crate) enum Outgoing {
-    /// A header and a payload, which are delivered as one message, exactly once and in any order.
-    Message([Bytes; 2]),
-    /// A datagram is delivered at most once.
-    Datagram(Bytes),
+pub(crate) struct Outgoing {
+    pub class: TrafficClass,
+    /// A header and a payload, which are delivered as one. A datagram has only the first.
+    pub pieces: [Bytes; 2],
 }
 
 impl Outgoing {
     pub fn message(bytes: Bytes) -> Self {
-        Self::Message([bytes, Bytes::new()])
+        Self { class: TrafficClass::Express, pieces: [bytes, Bytes::new()] }
+    }
+
+    pub fn datagram(bytes: Bytes) -> Self {
+        Self { class: TrafficClass::Datagrams, pieces: [bytes, Bytes::new()] }
+    }
+
+    pub fn is_datagram(&self) -> bool {
+        self.class == TrafficClass::Datagrams
     }
 
     pub fn size(&self) -> usize {
-        match self {
-            Self::Message([header, payload]) => header.len() + payload.len(),
-            Self::Datagram(datagram) => datagram.len(),
-        }
+        self.pieces.iter().map(Bytes::len).sum()
     }
+}
+
+/// Has the task polled again by `deadline`. Moving a timer wakes the runtime, so a timer that would
+/// only fire early is left alone.
+fn poll_again_by<T>(
+    timer: &mut Pin<Box<Sleep>>,
+    cx: &mut Context<'_>,
+    deadline: Instant,
+) -> Poll<T> {
+    let deadline = deadline.into();
+    if timer.is_elapsed() || deadline < timer.deadline() {
+        timer.as_mut().reset(deadline);
+    }
+    ready!(timer.as_mut().poll(cx));
+    poll_yield(cx)
 }

@@ -14,8 +14,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use farspan_flow::Budget;
 use farspan_quic::{
-    ApplicationError, Disconnect, DriveContext, MAX_MESSAGE, PathStats, PeerInfo, QuicApplication,
-    QuicConnection, SendStatus,
+    ApplicationError, ClientSocket, ConnectParams, Disconnect, DriveContext, MAX_MESSAGE,
+    PathStats, PeerInfo, QuicApplication, QuicConnection, SendStatus,
 };
 use noq_proto::{Dir, Event, StreamEvent, TransportConfig, VarInt};
 
@@ -24,7 +24,7 @@ use super::{DialParams, IDLE_TIMEOUT, MAX_FIRST_MESSAGE, Multiplexer, Outgoing, 
 use crate::trust::server_name;
 
 pub struct QuicTransport {
-    connection: QuicConnection,
+    pub(super) connection: QuicConnection,
     queues: MessageQueues,
 }
 
@@ -48,11 +48,16 @@ impl QuicTransport {
         Self { connection, queues }
     }
 
-    /// Starts a connection to `address` from a socket of its own, on the current thread.
-    pub fn dial(address: SocketAddr, params: DialParams<'_>) -> io::Result<Self> {
-        let DialParams { node, tls, budget } = params;
-        let config = Self::transport_config(address.ip());
-        farspan_quic::dial(address, &server_name(node), tls, config, budget).map(Self::new)
+    /// Starts a connection to `address`.
+    pub fn dial(
+        socket: &ClientSocket,
+        address: SocketAddr,
+        DialParams { node, tls, steering, is_large, .. }: DialParams<'_>,
+    ) -> io::Result<Self> {
+        let transport = Self::transport_config(address.ip());
+        let params =
+            ConnectParams { server_name: &server_name(node), tls, transport, steering, is_large };
+        socket.connect(address, params).map(Self::new)
     }
 
     pub fn transport_config(peer: IpAddr) -> TransportConfig {
@@ -64,6 +69,8 @@ impl QuicTransport {
             .stream_receive_window(VarInt::from_u32(MAX_MESSAGE as u32))
             .max_idle_timeout(Some(VarInt::from_u32(IDLE_TIMEOUT.as_millis() as u32).into()))
             .mtu_discovery_config(Some(farspan_quic::mtu_discovery(peer)))
+            .send_observed_address_reports(true)
+            .receive_observed_address_reports(true)
             .initial_rtt(Duration::from_millis(150));
         config
     }

@@ -114,27 +114,24 @@ impl MessageSender {
     /// Writes messages to QUIC until the peer's flow control blocks.
     pub fn write(&mut self, quic: &mut noq_proto::Connection) -> Result<(), ApplicationError> {
         while let Some(outgoing) = self.queue.front_mut() {
-            match outgoing {
+            if outgoing.is_datagram() {
                 // Sending fails if the MTU has shrunk since the datagram was cut to size.
-                Outgoing::Datagram(datagram) => {
-                    _ = quic.datagrams().send(std::mem::take(datagram), true)
-                }
-                Outgoing::Message(pieces) => {
-                    self.stream = self.stream.or_else(|| quic.streams().open(Dir::Uni));
-                    let Some(id) = self.stream else { return Ok(()) };
-                    let mut stream = quic.send_stream(id);
-                    // Streams are not interleaved, so that each message completes early.
-                    stream.set_incremental(false).map_err(refused)?;
-                    while pieces.iter().any(|piece| !piece.is_empty()) {
-                        match stream.write_chunks(&mut &mut pieces[..]) {
-                            Ok(_) => {}
-                            Err(WriteError::Blocked) => return Ok(()),
-                            Err(error) => return Err(refused(error)),
-                        }
+                let _ = quic.datagrams().send(std::mem::take(&mut outgoing.pieces[0]), true);
+            } else {
+                self.stream = self.stream.or_else(|| quic.streams().open(Dir::Uni));
+                let Some(id) = self.stream else { return Ok(()) };
+                let mut stream = quic.send_stream(id);
+                // Streams are not interleaved, so that each message completes early.
+                stream.set_incremental(false).map_err(refused)?;
+                while outgoing.size() > 0 {
+                    match stream.write_chunks(&mut &mut outgoing.pieces[..]) {
+                        Ok(_) => {}
+                        Err(WriteError::Blocked) => return Ok(()),
+                        Err(error) => return Err(refused(error)),
                     }
-                    stream.finish().map_err(refused)?;
-                    self.stream = None;
                 }
+                stream.finish().map_err(refused)?;
+                self.stream = None;
             }
             self.queue.pop_front();
         }

@@ -19,7 +19,7 @@ pub use identity::{Inviter, NodeIdentity};
 pub use remote::{CaError, RemoteCa, RosterSnapshot};
 pub use roster::{OpenInvitation, invitation_id};
 
-fn sha256(data: &[u8]) -> [u8; 32] {
+pub(crate) fn sha256(data: &[u8]) -> [u8; 32] {
     let mut hash = [0; 32];
     hash.copy_from_slice(digest(&SHA256, data).as_ref());
     hash

@@ -53,11 +53,11 @@ impl Config {
         let root = Table::new(&document, "the file", 0..0, &keys)?;
         let mut context = ParseContext::new(folder, PortMap::default(), &[]);
         context.relays = parse_relays(&root, folder)?;
-        let ports = &mut context.ports;
         let mut config = Self {
             node: root.or_default("node", |value| NodeConfig::parse(value, folder))?,
-            admin: root.optional("admin", |value| AdminConfig::parse(value, folder, ports))?,
-            mesh: root.or_default("mesh", |value| MeshConfig::parse(value, folder, ports))?,
+            admin: root
+                .optional("admin", |value| AdminConfig::parse(value, folder, &mut context.ports))?,
+            mesh: root.or_default("mesh", |value| MeshConfig::parse(value, &mut context))?,
             acme: root.or_default("acme", |value| AcmeConfig::parse(value, folder))?,
             records: root.or_default("records", |value| RecordsConfig::parse(value, folder))?,
             shield: root.or_default("shield", |value| ShieldConfig::parse(value, folder))?,

@@ -215,15 +215,14 @@ impl Node {
 
     /// Tries for as long as the inviter cannot be reached.
     pub async fn join(&self, PendingJoin { token, state_dir, sockets }: PendingJoin) -> Result<()> {
-        let Router { dialer, mesh } = &*self.router;
+        let mesh = self.mesh();
         let mut pauses = backoff();
         let identity = loop {
             match farspan_mesh::join(
                 &state_dir,
                 &token,
                 mesh.name().clone(),
-                dialer,
-                &mesh.settings().transports,
+                &mesh.settings().dialer,
             )
             .await
             {

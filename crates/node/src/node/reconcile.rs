@@ -10,6 +10,7 @@ use anyhow::{Result, bail};
 use farspan_acme::AcmeSettings;
 use farspan_config::ConfigError;
 use farspan_mesh::MeshSettings;
+use farspan_mesh::transport::TrunkDialer;
 use farspan_service::config::PortMap;
 use farspan_service::{Advice, ServiceConfig};
 use tracing::{info, warn};
@@ -107,7 +108,11 @@ impl Node {
             desired.local().chain(&desired.claimed).filter(is_newly_listening).cloned().collect();
 
         if is_own_change {
-            self.configure_mesh(&desired);
+            let dialer = match is_reload {
+                true => desired.config.mesh.trunk_dialer(self.router.dialer.clone())?,
+                false => self.mesh().settings().dialer,
+            };
+            self.configure_mesh(&desired, dialer);
         }
         // A new worker shows itself to its peers only once all of its services are sure to run.
         let udp_flows = self.finish_startup(state)?;
@@ -162,7 +167,7 @@ impl Node {
         Ok(closed)
     }
 
-    fn configure_mesh(&self, desired: &DesiredState) {
+    fn configure_mesh(&self, desired: &DesiredState, dialer: TrunkDialer) {
         let mesh = MeshConfig { listen: self.mesh_address, ..desired.config.mesh.clone() };
         let mut addresses = advertised(&mesh);
         if let Some(listen) = mesh.listen.filter(|_| addresses.is_empty()) {
@@ -170,7 +175,8 @@ impl Node {
         }
         self.mesh().configure(MeshSettings {
             addresses,
-            transports: mesh.transports(),
+            is_multihomed: mesh.uplinks.len() > 1 && mesh.advertise.len() > 1,
+            dialer,
             is_transit: mesh.transit.unwrap_or(mesh.listen.is_some()),
             wanted: desired.local().flat_map(|service| service.exits()).cloned().collect(),
         });

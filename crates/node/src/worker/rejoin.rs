@@ -37,14 +37,12 @@ impl Worker {
     }
 
     async fn rejoin(&self, config: &Config, old: &NodeIdentity, token: &JoinToken) -> Result<()> {
-        let dialer = &self.node.router.dialer;
-        let transports = config.mesh.transports();
-        if farspan_mesh::is_member(old, token, dialer, &transports).await? {
+        let dialer = &self.node.mesh().settings().dialer;
+        if farspan_mesh::is_member(old, token, dialer).await? {
             return Ok(());
         }
         let name = rejoining_name(config, old, token)?;
-        let new =
-            farspan_mesh::rejoin(old, &self.state_dir, token, name, dialer, &transports).await?;
+        let new = farspan_mesh::rejoin(old, &self.state_dir, token, name, dialer).await?;
         info!("joined the mesh again as {}, with a new key", new.name);
         self.upgrade().await.map(drop)
     }

@@ -106,7 +106,8 @@ impl<'a> ParseContext<'a> {
         Ok(service)
     }
 
-    fn relay(&self, name: Value<'_>) -> Result<RelayConfig> {
+    /// The relay that `name` refers to.
+    pub fn relay(&self, name: Value<'_>) -> Result<RelayConfig> {
         match self.relays.get(&name.text()?) {
             Some(relay) if relay.url.ip_template().is_none() => Ok(relay.clone()),
             Some(_) => Err(name.error(

@@ -1,6 +1,6 @@
 //! A trunk over a link that is long, loses, reorders and breaks.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::TcpStream;
 use std::thread;
 use std::time::Duration;
@@ -91,22 +91,6 @@ fn a_flow_outlives_a_cut_of_some_seconds() {
         thread::sleep(Duration::from_secs(3));
         testbed.link.reshape([clean(); 2]);
     });
-}
-
-#[lab::test]
-fn a_lasting_cut_resets_both_ends_and_the_trunk_returns_with_the_link() {
-    let testbed = LinkTestbed::new("");
-    let mut flow = testbed.flow();
-    ping_pong(&flow);
-    testbed.link.reshape([LinkParams { loss: 1.0, ..clean() }; 2]);
-    flow[0].write_all(b"never arrives").unwrap();
-    flow.iter().for_each(expect_reset);
-    for node in [&testbed.entry, &testbed.exit] {
-        assert_eq!(node.record("trunk_lost")["ended_by"], "peer");
-    }
-    testbed.link.reshape([clean(); 2]);
-    testbed.entry.await_trunk("exit");
-    ping_pong(&testbed.flow());
 }
 
 #[lab::test]

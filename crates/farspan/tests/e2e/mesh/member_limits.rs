@@ -12,7 +12,11 @@ const FORWARD: &str = "[[forward]]\nname = 'test'\nlisten = '127.0.0.1:0'\nto = 
 
 /// Keeps a member connected that takes circuits, and answers none.
 fn bystander(name: &str, hub: &Node) -> ClosedLoop {
-    let trunk = Mutex::new(MockMember::join(name, hub).trunk());
+    keep_reading(MockMember::join(name, hub).trunk())
+}
+
+fn keep_reading(trunk: MockTrunk) -> ClosedLoop {
+    let trunk = Mutex::new(trunk);
     ClosedLoop::start(1, move || {
         while trunk.lock().poll()?.is_some() {}
         Ok(())
@@ -97,12 +101,14 @@ fn circuits_that_stall_are_closed_before_they_take_the_memory_of_a_transit_node(
     let hub = start_hub("memory_limit = '16MiB'", FORWARD);
     let old = connect(hub.address("test"));
     origin_of(&old).unwrap();
-    let far = bystander("far", &hub);
+    let mut far = MockMember::join("far", &hub).trunk();
+    far.acknowledges_data = false;
+    let far = keep_reading(far);
     let mut trunk = MockMember::join("mock", &hub).trunk();
     eventually("a circuit to be closed for its memory", || {
         for _ in 0..100 {
             let circuit = open_circuit(&mut trunk, &["far"]);
-            trunk.send(Layer::Hop, circuit, first_data(vec![0; 16 << 10].into()));
+            trunk.send(Layer::Hop, circuit, circuit_message(vec![0; 16 << 10].into()));
         }
         std::iter::from_fn(|| trunk.poll().unwrap()).find(|arrival| {
             matches!(&arrival.body, FlowFrame::Reset { close_reason, .. } if close_reason.code == CloseCode::Shutdown)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use farspan_mesh::proto::frame::FlowFrame;
+use farspan_mesh::proto::frame::{CircuitMessage, FlowFrame};
 use farspan_mesh::proto::requests::{
     CircuitRequest, DialRequest, DialTimeRequest, PublishedFlowRequest, TailRequest,
 };
@@ -176,7 +176,7 @@ impl Transit {
         for from in [0, 1] {
             while let Some(Arrival { flow, mut body, .. }) = self.trunks[from].poll().unwrap() {
                 let to = &mut self.trunks[1 - from];
-                // Data may overtake its OPEN.
+                // A message may overtake its OPEN.
                 let next =
                     *self.onward.entry((from, flow)).or_insert_with(|| to.number(Layer::Hop));
                 self.onward.insert((1 - from, next), flow);
@@ -186,7 +186,7 @@ impl Transit {
                     open.request =
                         CircuitRequest { traversed, remaining: Vec::new(), ..request }.encode();
                 }
-                if let FlowFrame::Data { payload, .. } = &mut body {
+                if let FlowFrame::Message(CircuitMessage { payload, .. }) = &mut body {
                     let mut data = payload.to_vec();
                     self.seen.extend(&data);
                     if data.len() > 500 && must_change.swap(false, Relaxed) {

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant, SystemTime};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use farspan_mesh::proto::frame::{
-    ALPN, ControlFrame, FlowFrame, HOP_PREFIX, OpenFrame, TrunkFrame, VERSION,
+    ALPN, CircuitMessage, ControlFrame, FlowFrame, HOP_PREFIX, OpenFrame, TrafficClass, TrunkFrame,
+    VERSION,
 };
 use farspan_mesh::proto::gossip::{Advertisement, Signed};
 use farspan_mesh::proto::record::FramedRecord;
@@ -35,6 +36,8 @@ pub struct MockTrunk {
     tls: StreamOwned<ClientConnection, TcpStream>,
     input: Vec<u8>,
     received: u64,
+    /// Without this, the trunk stays alive but its window never opens.
+    pub acknowledges_data: bool,
     arrivals: VecDeque<Arrival>,
     next_flow: u64,
     next_hop: u64,
@@ -67,6 +70,10 @@ pub fn dial(target: &str) -> DialRequest {
 
 pub fn first_data(payload: Bytes) -> FlowFrame {
     FlowFrame::Data { offset: 0, fin: false, is_incomplete: false, ack_now: false, payload }
+}
+
+pub fn circuit_message(payload: Bytes) -> FlowFrame {
+    FlowFrame::Message(CircuitMessage { class: TrafficClass::Bulk, is_marked: false, payload })
 }
 
 impl MockMember {
@@ -108,6 +115,7 @@ impl MockMember {
             tls: StreamOwned::new(tls, connect(([127, 0, 0, 1], port).into())),
             input: Vec::new(),
             received: 0,
+            acknowledges_data: true,
             arrivals: VecDeque::new(),
             next_flow: first_flow,
             next_hop: first_flow,
@@ -117,6 +125,8 @@ impl MockMember {
             generation: Generation { run: 1, number: worker },
             clock: SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs(),
             is_draining: false,
+            trunk: Default::default(),
+            resources: Default::default(),
         })?;
         while trunk.received == 0 {
             trunk.read(TIMEOUT)?;
@@ -134,6 +144,7 @@ impl MockMember {
             certificate: self.certificate.clone().into(),
             addresses: addresses.iter().map(|text| text.parse().unwrap()).collect(),
             links: links.iter().map(|name| (name.parse().unwrap(), 1000)).collect(),
+            is_multihomed: false,
         };
         let content = notice.encode();
         let signature = self.key.sign(&[Advertisement::CONTEXT, &content].concat()).unwrap().into();
@@ -192,7 +203,7 @@ impl MockTrunk {
     }
 
     /// Skips all frames until `pick` takes one of `flow`.
-    fn await_frame<T>(
+    pub fn await_frame<T>(
         &mut self,
         layer: Layer,
         flow: u64,
@@ -247,7 +258,11 @@ impl MockTrunk {
         self.input = rest.to_vec();
         // HELLO is not acknowledged, and stands for one byte here.
         if self.received > before.max(1) {
-            self.write(FramedRecord::Ack(self.received - 1))?;
+            self.write(FramedRecord::Ack(if self.acknowledges_data {
+                self.received - 1
+            } else {
+                0
+            }))?;
         }
         Ok(())
     }

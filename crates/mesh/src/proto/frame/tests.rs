@@ -62,11 +62,26 @@ fn control() -> impl Strategy<Value = ControlFrame> {
     prop_oneof![
         (number(), any::<u64>(), number()).prop_map(|(version, run, number)| {
             let generation = Generation { run, number };
-            ControlFrame::Hello { version, generation, clock: number, is_draining: run > number }
+            let is_draining = run > number;
+            let id = run as u32;
+            let trunk =
+                TrunkBinding { id, is_additional: is_draining, uplink: 2, is_punched: true };
+            let resources = NodeResources { threads: 3, receive_buffer: id };
+            ControlFrame::Hello {
+                version,
+                generation,
+                clock: number,
+                is_draining,
+                trunk,
+                resources,
+            }
         }),
         select(vec![ControlFrame::Draining, ControlFrame::Leaving, ControlFrame::Ping]),
         payload().prop_map(ControlFrame::Advertisement),
         payload().prop_map(ControlFrame::Revocation),
+        any::<[u32; 2]>().prop_map(|[ordinary, large]| ControlFrame::Connections(
+            ConnectionCounts { ordinary, large }
+        )),
     ]
 }
 
@@ -111,11 +126,34 @@ fn the_encoding_of_version_one_is_fixed() {
     let data = |fin, ack_now, is_incomplete| {
         flow(FlowFrame::Data { offset: 64, fin, ack_now, is_incomplete, payload: "hi".into() })
     };
+    let message = |class, is_marked| {
+        flow(FlowFrame::Message(CircuitMessage { class, is_marked, payload: "m".into() }))
+    };
+    let hello = |trunk, threads| {
+        let resources = NodeResources { threads, receive_buffer: 0 };
+        control(ControlFrame::Hello {
+            version: 1,
+            generation,
+            clock: 5,
+            is_draining: true,
+            trunk,
+            resources,
+        })
+    };
+    let mut released = Bytes::from_static(b"\x01\x0c\x01\0\0\0\0\0\0\0\x07\x03\x05\x01");
+    assert_eq!(TrunkFrame::decode(&mut released), Ok(Some(hello(TrunkBinding::default(), 0))));
     for (frame, encoded) in [
         (
-            control(ControlFrame::Hello { version: 1, generation, clock: 5, is_draining: true }),
-            &b"\x01\x0c\x01\0\0\0\0\0\0\0\x07\x03\x05\x01"[..],
+            hello(TrunkBinding { id: 9, is_additional: true, uplink: 2, is_punched: false }, 4),
+            &b"\x01\x12\x01\0\0\0\0\0\0\0\x07\x03\x05\x01\x09\x01\x02\0\x04\0"[..],
         ),
+        (
+            control(ControlFrame::Connections(ConnectionCounts { ordinary: 7, large: 8 })),
+            b"\x0f\x02\x07\x08",
+        ),
+        (message(TrafficClass::Express, false), b"\x10\x03\x02\x02m"),
+        (message(TrafficClass::Short, false), b"\x10\x03\x02\x04m"),
+        (message(TrafficClass::Bulk, true), b"\x10\x03\x02\x01m"),
         (control(ControlFrame::Draining), b"\x09\0"),
         (control(ControlFrame::Leaving), b"\x0a\0"),
         (control(ControlFrame::Ping), b"\x0b\0"),

@@ -14,6 +14,11 @@ const fn limit(open: usize, burst: u32, interval_ms: u64) -> Option<RequestLimit
     Some(RequestLimit { open, burst, interval: Duration::from_millis(interval_ms) })
 }
 
+/// Whether flows of this kind belong to clients, as opposed to the nodes themselves.
+pub(crate) fn is_client_flow(kind: u64) -> bool {
+    matches!(kind, DIAL | PUBLISHED_FLOW | POSTGRES_POOL)
+}
+
 const DEFAULT_LIMIT: Option<RequestLimit> = limit(256, 1024, 1);
 
 macro_rules! request_kinds {
@@ -36,7 +41,7 @@ request_kinds! {
     POSTGRES_POOL = 11 => None,
 
     // A trunk between two transit nodes carries the circuits of all the nodes behind them.
-    CIRCUIT = 2 => limit(4096, 4096, 2),
+    CIRCUIT = 20 => limit(4096, 4096, 2),
     // This is twice the claims that a member may hold, since two workers overlap in an upgrade.
     CLAIM = 5 => limit(2048, 8192, 10),
     DIAL_TIME = 10 => limit(4096, 4096, 2),
@@ -46,6 +51,8 @@ request_kinds! {
     SPEEDTEST = 4 => limit(2, 64, 1000),
     TAIL = 8 => limit(8, 64, 100),
     SHIELD_RULES = 9 => limit(8, 64, 100),
+    // Each of these makes the node send a few probes to addresses that the member names.
+    HOLE_PUNCH = 21 => limit(2, 2, 30_000),
 
     ACME_CHALLENGE = 7 => DEFAULT_LIMIT,
     POSTGRES_CANCEL = 12 => DEFAULT_LIMIT,

@@ -1,7 +1,10 @@
 //! Keeps noise from changing routes. Jitter is filtered out of each delay, small changes are not
 //! advertised, and a path is left only for a clear gain that has lasted.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
+
+use farspan_model::NodeName;
 
 use super::{Cost, LinkCosts};
 
@@ -9,6 +12,12 @@ const HALF_WINDOW: Duration = Duration::from_secs(3);
 const HOLD_TIME: Duration = Duration::from_secs(3);
 /// The least time between two advertisements that differ only in their costs.
 const COST_INTERVAL: Duration = Duration::from_secs(2);
+/// Every node forwards every advertisement on each of its links. In a large mesh, the interval is so
+/// long that changes of cost make each node send at most this many bytes a second.
+const COST_BUDGET: usize = 3000;
+/// The approximate size of an advertisement without links, and of each link.
+const ADVERTISEMENT_SIZE: usize = 700;
+const LINK_SIZE: usize = 14;
 /// The least time between any two advertisements. It is added again for every ten links, since a
 /// long advertisement costs more to flood.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
@@ -28,7 +37,10 @@ pub struct Advertiser {
     links: LinkCosts,
     advertised: Option<Instant>,
     is_stale: bool,
-    cost_changed: bool,
+    /// The links as they were last advertised.
+    advertised_links: LinkCosts,
+    /// Since when each link's cost has differed enough from the advertised one to change a route.
+    changed_since: BTreeMap<NodeName, Instant>,
 }
 
 /// Tracks since when another path has been clearly better than the current one.
@@ -75,7 +87,6 @@ impl Advertiser {
         }
         let has_changed = links != self.links;
         self.is_stale |= !links.keys().eq(self.links.keys());
-        self.cost_changed |= has_changed;
         self.links = links;
         has_changed
     }
@@ -85,17 +96,28 @@ impl Advertiser {
         self.is_stale = true;
     }
 
-    /// Returns whether an advertisement is due, and counts it as sent.
-    pub fn take_due(&mut self, now: Instant) -> bool {
-        let interval = MIN_INTERVAL * (1 + self.links.len() as u32 / 10);
+    /// Returns whether an advertisement is due in a mesh of `members`, and counts it as sent.
+    pub fn take_due(&mut self, now: Instant, members: usize) -> bool {
+        let changed = self.links.iter().filter(|&(name, &cost)| {
+            let old = self.advertised_links.get(name);
+            old.is_some_and(|&old| is_much_cheaper(old.max(cost), old.min(cost)))
+        });
+        let since = |name| self.changed_since.get(name).copied().unwrap_or(now);
+        self.changed_since = changed.map(|(name, _)| (name.clone(), since(name))).collect();
+
+        let links = self.links.len();
+        let interval = MIN_INTERVAL * (1 + links as u32 / 10);
+        let flooded = members * links * (ADVERTISEMENT_SIZE + links * LINK_SIZE);
+        let cost_interval = Duration::from_secs((flooded / COST_BUDGET) as u64).max(COST_INTERVAL);
+        // A change that passes must not use up the interval.
+        let has_lasted = self.changed_since.values().any(|&since| now >= since + cost_interval / 8);
         let is_due = self.advertised.is_none_or(|last| {
-            self.is_stale && now >= last + interval
-                || self.cost_changed && now >= last + interval.max(COST_INTERVAL)
+            self.is_stale && now >= last + interval || has_lasted && now >= last + cost_interval
         });
         if is_due {
             self.advertised = Some(now);
             self.is_stale = false;
-            self.cost_changed = false;
+            self.advertised_links = self.links.clone();
         }
         is_due
     }
@@ -148,6 +170,25 @@ mod tests {
             changes(|path, second| if path == 0 && second > 100 { 90 } else { rng.u64(40..60) }),
             1
         );
+    }
+
+    #[test]
+    fn a_noisy_cost_is_not_advertised_and_a_lasting_change_is_once() {
+        let start = Instant::now();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut advertiser = Advertiser::default();
+        let due = (0..3600).filter(|&second| {
+            let noise = |link| if link == 0 && second > 1000 { 80_000 } else { rng.u32(..10_000) };
+            let costs = (0..32).map(noise).map(|noise| 1000 + noise);
+            let names = (0..32).map(|link| format!("n{link}").parse().unwrap());
+            let mut links: LinkCosts = names.zip(costs).collect();
+            if second == 0 {
+                links.values_mut().for_each(|cost| *cost = 3000);
+            }
+            advertiser.update_links(links);
+            advertiser.take_due(start + Duration::from_secs(second), 40)
+        });
+        assert!(matches!(due.collect::<Vec<_>>()[..], [0, 1001..1100]));
     }
 
     #[test]

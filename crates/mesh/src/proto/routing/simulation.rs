@@ -78,11 +78,12 @@ impl SimMesh {
             let rtt = Duration::from_secs_f64((x - other_x).hypot(y - other_y) * 0.2 * jitter);
             (self.names[other].clone(), cost(rtt, 0.0))
         };
+        let members = self.nodes.len();
         let node = &mut self.nodes[local];
         node.advertiser.update_links(
             node.trunks.keys().map(|&other| measure(other, 1.0 + self.rng.f64() * 0.05)).collect(),
         );
-        if node.advertiser.take_due(self.now) {
+        if node.advertiser.take_due(self.now, members) {
             let state = LinkState {
                 serial: self.steps,
                 is_transit: listens(local),

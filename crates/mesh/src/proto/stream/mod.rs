@@ -18,8 +18,9 @@ pub use sender::SendBuffer;
 
 use super::ProtocolViolation;
 
-/// The implicit credit of a new stream. With it, 10 MB takes two round trips.
-const INITIAL_CREDIT: u64 = 4 << 20;
+/// The implicit credit of a new stream. With it, 10 MB leaves without waiting for the peer. A
+/// receiver may take any credit back, so the two ends need not agree on this.
+const INITIAL_CREDIT: u64 = 16 << 20;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct StreamSegment {

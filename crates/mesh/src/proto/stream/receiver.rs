@@ -10,6 +10,10 @@ use farspan_flow::proto::memory::{CHUNK_OVERHEAD, GUARANTEE};
 use super::window::ReceiveWindow;
 use super::{INITIAL_CREDIT, ProtocolViolation, StreamCredit, StreamSegment};
 
+/// A credit is sent at least for each this many bytes, so that a fast sender frees its buffers while
+/// they are still in the CPU's cache.
+const MAX_CREDIT_STEP: u64 = 512 << 10;
+
 #[derive(Debug)]
 pub struct ReceiveBuffer {
     segments: BTreeMap<u64, Bytes>,
@@ -172,6 +176,14 @@ impl ReceiveBuffer {
         self.limit = self.limit.max(self.delivered + self.window.size().min(fits as u64));
     }
 
+    /// Takes back the credit that a lagging reader has no use for, so that its flow leaves the path
+    /// to others. What has arrived stays.
+    pub fn revoke_unused_credit(&mut self, now: Instant, rtt: Duration) {
+        if let Some(size) = self.window.lagging_size(now, rtt) {
+            self.limit = self.limit.min(self.delivered + size);
+        }
+    }
+
     /// Whether there is data, and all of it waits for some that is missing.
     pub fn has_gap(&self) -> bool {
         self.segments.first_key_value().is_some_and(|(&offset, _)| offset > self.delivered)
@@ -189,7 +201,8 @@ impl ReceiveBuffer {
         if self.resend.is_none() && progress == 0 && self.limit == self.last_credit.limit {
             CreditUrgency::Never
         } else if self.resend.is_some()
-            || progress.max(self.limit.saturating_sub(self.last_credit.limit)) >= granted_window / 8
+            || progress.max(self.limit.saturating_sub(self.last_credit.limit))
+                >= (granted_window / 8).min(MAX_CREDIT_STEP)
             || self.ack_at.is_some_and(|offset| self.delivered >= offset)
             || self.is_finished()
         {

@@ -2,6 +2,7 @@
 //! bytes from `acked` to `length`.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
@@ -22,6 +23,8 @@ pub struct SendBuffer {
     chunks: VecDeque<SendChunk>,
     acked: u64,
     next: u64,
+    /// Ranges below `next` that a failed path had taken, lowest first.
+    lost: VecDeque<Range<u64>>,
     /// The bytes written so far.
     length: u64,
     finished: bool,
@@ -34,6 +37,8 @@ pub struct SendBuffer {
 struct SendChunk {
     offset: u64,
     data: Bytes,
+    /// The path that took all of the chunk when it was last sent, if that is known.
+    path: Option<u64>,
 }
 
 impl Default for SendBuffer {
@@ -42,6 +47,7 @@ impl Default for SendBuffer {
             chunks: VecDeque::new(),
             acked: 0,
             next: 0,
+            lost: VecDeque::new(),
             length: 0,
             finished: false,
             limit: INITIAL_CREDIT,
@@ -82,7 +88,7 @@ impl SendBuffer {
         if !data.is_empty() {
             let offset = self.length;
             self.length += data.len() as u64;
-            self.chunks.push_back(SendChunk { offset, data });
+            self.chunks.push_back(SendChunk { offset, data, path: None });
         }
     }
 
@@ -91,9 +97,28 @@ impl SendBuffer {
         self.chunks.iter().map(|chunk| &chunk.data)
     }
 
-    /// Sends all unacknowledged data again, since a path may have lost it.
-    pub fn rewind(&mut self) {
-        self.next = self.acked;
+    /// Notes that `path` has taken the segment with this `range`.
+    pub fn on_sent(&mut self, range: Range<u64>, path: u64) {
+        let index = self.chunks.partition_point(|chunk| chunk.offset < range.start);
+        if let Some(chunk) = self.chunks.get_mut(index).filter(|chunk| chunk.end() <= range.end) {
+            chunk.path = Some(path);
+        }
+    }
+
+    /// Sends all unacknowledged data again, except what is known to be on another path.
+    pub fn on_path_lost(&mut self, path: u64) {
+        let earlier = std::mem::take(&mut self.lost);
+        let is_lost = |chunk: &&SendChunk| {
+            let index = earlier.partition_point(|lost| lost.end <= chunk.offset);
+            chunk.path.is_none_or(|own| own == path)
+                || earlier.get(index).is_some_and(|lost| lost.start < chunk.end())
+        };
+        let sent = self.chunks.iter().take_while(|chunk| chunk.offset < self.next);
+        let ranges = sent.filter(is_lost).map(|chunk| chunk.offset..chunk.end().min(self.next));
+        self.lost = ranges.collect();
+        if !self.is_acknowledged() {
+            self.next = self.next.min(self.length);
+        }
     }
 
     pub fn finish(&mut self) {
@@ -111,7 +136,8 @@ impl SendBuffer {
 
     /// Whether [`Self::next_segment`] has anything.
     pub fn has_segment(&self) -> bool {
-        self.next < self.length.min(self.limit) || self.finished && self.next == self.length
+        let offset = self.lost.front().map_or(self.next, |lost| lost.start);
+        offset < self.length.min(self.limit) || self.finished && offset == self.length
     }
 
     /// The next segment to send or to retransmit.
@@ -119,17 +145,25 @@ impl SendBuffer {
         if !self.has_segment() {
             return None;
         }
-        let offset = self.next;
+        let lost = self.lost.pop_front();
+        let offset = lost.as_ref().map_or(self.next, |lost| lost.start);
         let mut data = Bytes::new();
         if offset < self.length {
-            let chunk =
-                &self.chunks[self.chunks.partition_point(|chunk| chunk.offset <= offset) - 1];
-            let stop = (self.limit - chunk.offset).min(chunk.data.len() as u64);
+            let index = self.chunks.partition_point(|chunk| chunk.offset <= offset) - 1;
+            let chunk = &mut self.chunks[index];
+            let stop = self.limit.min(chunk.end()) - chunk.offset;
             data = chunk.data.slice((offset - chunk.offset) as usize..stop as usize);
+            chunk.path = None;
         }
-        self.next += data.len() as u64;
-        let fin = self.finished && self.next == self.length;
-        self.next += u64::from(fin);
+        let end = offset + data.len() as u64;
+        if let Some(lost) = lost {
+            if end < lost.end {
+                self.lost.push_front(end..lost.end);
+            }
+            return Some(StreamSegment { offset, data, fin: false });
+        }
+        let fin = self.finished && end == self.length;
+        self.next = end + u64::from(fin);
         Some(StreamSegment { offset, data, fin })
     }
 
@@ -149,6 +183,17 @@ impl SendBuffer {
         self.acked_rate.add(now, credit.delivered.saturating_sub(self.acked), hold_time);
         self.acked = self.acked.max(credit.delivered);
         self.next = self.next.min(credit.resend.unwrap_or(u64::MAX)).max(self.acked);
+        // What lies at or above `next` is sent again anyway.
+        while self.lost.back().is_some_and(|lost| lost.start >= self.next) {
+            self.lost.pop_back();
+        }
+        while let Some(lost) = self.lost.front_mut() {
+            lost.start = lost.start.max(self.acked);
+            if !lost.is_empty() {
+                break;
+            }
+            self.lost.pop_front();
+        }
         while let Some(chunk) = self.chunks.front_mut() {
             let done = (self.acked - chunk.offset) as usize;
             if done < chunk.data.len() {
@@ -160,5 +205,11 @@ impl SendBuffer {
         }
         self.chunks.shrink_to(4);
         Ok(())
+    }
+}
+
+impl SendChunk {
+    fn end(&self) -> u64 {
+        self.offset + self.data.len() as u64
     }
 }

@@ -83,21 +83,29 @@ proptest! {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut pair = Pair::new();
         let mut written = Vec::<u8>::new();
+        // Path 1 loses all that it takes, which the sender learns now and then.
         for _ in 0..600 {
             let allowance = rng.choice([0, 300, 2000, PLENTY]).unwrap();
-            match rng.u8(..6) {
+            match rng.u8(..8) {
                 0 => {
                     let data: Vec<u8> = (0..rng.usize(..400)).map(|_| rng.u8(..)).collect();
                     written.extend(&data);
                     pair.sender.write(data.into());
                 }
-                1 => pair.segments.extend(pair.sender.next_segment()),
+                1 => if let Some(segment) = pair.sender.next_segment() {
+                    pair.sender.on_sent(segment.offset..segment.offset + segment.data.len() as u64, 0);
+                    pair.segments.push(segment);
+                },
                 2 => if let Some(segment) = pick(&mut rng, &mut pair.segments) {
                     pair.receiver.receive(pair.now, segment, rng.bool()).unwrap();
                     pair.receiver.shed(allowance);
                     prop_assert!(pair.receiver.buffered() <= allowance.max(400 + CHUNK_OVERHEAD));
                 },
                 3 => pair.read(rng.usize(..900), allowance),
+                5 => if let Some(StreamSegment { offset, data, .. }) = pair.sender.next_segment() {
+                    pair.sender.on_sent(offset..offset + data.len() as u64, 1);
+                },
+                6 => pair.sender.on_path_lost(rng.u64(1..3)),
                 4 => pair.credits.extend(pair.receiver.next_credit()),
                 _ => if let Some(credit) = pick(&mut rng, &mut pair.credits) {
                     pair.sender.on_credit(pair.now, credit, RTT).unwrap();
@@ -105,6 +113,7 @@ proptest! {
             }
         }
         pair.sender.finish();
+        pair.sender.on_path_lost(1);
         (0..300).for_each(|_| pair.round_trip(usize::MAX, 2000));
         prop_assert!(pair.sender.is_acknowledged());
         prop_assert_eq!((pair.sender.buffered(), pair.receiver.buffered()), (0, 0));
@@ -113,17 +122,36 @@ proptest! {
 }
 
 #[test]
-fn ten_megabytes_take_two_flights() {
+fn a_stalled_reader_loses_its_credit_and_gets_it_back_by_reading() {
     let mut pair = Pair::new();
-    let first = pair.fill();
+    assert!(pair.sender.capacity(PLENTY) >= 10_000_000);
+    pair.sender.write(vec![0; 100_000].into());
+    for _ in 0..4 {
+        pair.round_trip(0, PLENTY);
+        pair.receiver.revoke_unused_credit(pair.now, RTT);
+    }
+    assert_eq!(pair.sender.capacity(PLENTY), 0);
     pair.round_trip(usize::MAX, PLENTY);
-    assert!(first + pair.fill() >= 10_000_000);
+    assert!(pair.read.len() == 100_000 && pair.sender.capacity(PLENTY) > 1 << 20);
+}
+
+#[test]
+fn only_what_a_failed_path_had_taken_is_sent_again() {
+    let mut pair = Pair::new();
+    for path in [1, 2, 1, 2] {
+        pair.sender.write("abc".into());
+        let segment = pair.sender.next_segment().unwrap();
+        pair.sender.on_sent(segment.offset..segment.offset + 3, path);
+    }
+    pair.sender.on_path_lost(2);
+    let again = std::iter::from_fn(|| pair.sender.next_segment());
+    assert_eq!(again.map(|segment| segment.offset).collect::<Vec<_>>(), [3, 9]);
 }
 
 #[test]
 fn credit_shrinks_to_a_slow_readers_rate() {
     let mut pair = Pair::new();
-    for _ in 0..100 {
+    for _ in 0..300 {
         pair.fill();
         pair.round_trip(100_000, PLENTY);
     }

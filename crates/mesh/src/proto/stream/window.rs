@@ -51,6 +51,12 @@ impl ReceiveWindow {
         self.grow(self.read_rate.per_round_trip(now, rtt));
     }
 
+    /// The most that a reader which lags can take in a few round trips, which may be almost nothing.
+    pub fn lagging_size(&self, now: Instant, rtt: Duration) -> Option<u64> {
+        let size = || (ROUND_TRIPS * self.read_rate.per_round_trip(now, rtt)).max(GUARANTEE as u64);
+        self.reader_lags(now, rtt).then(size)
+    }
+
     /// The reader has taken all that it can, and `waiting` bytes lie behind a lost packet. They
     /// count as read, or every loss would hold back a flow that is speeding up. A new trunk
     /// triples its rate in each round trip that a repair takes, so the first of them count twice.
