@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::Result;
 use farspan_acme::{AcmeManager, AcmeSettings};
 use farspan_flow::FlowRegistry;
-use farspan_model::{CloseCode, CloseReason, Protocol, WithPortRange};
+use farspan_model::{CloseCode, Protocol, WithPortRange};
 use farspan_net::HANDSHAKE_TIMEOUT;
 use farspan_service::{
     Exit, LoadedService, NodeContext, Router, RunningService, ServiceConfig, UdpHandover,
