@@ -31,8 +31,8 @@ impl MeshMember {
     ) -> Result<(), ProtocolViolation> {
         match &frame {
             ControlFrame::Ping | ControlFrame::Hello { .. } => {}
-            ControlFrame::Connections(counts) => {
-                path.set_peer_wish(*counts);
+            ControlFrame::Connections { serial, counts } => {
+                path.set_peer_wish(*serial, *counts);
                 self.mesh.wakeup.notify_one();
             }
             ControlFrame::Draining => {

@@ -2,11 +2,16 @@
 //! It redials for as long as a trunk is down, and keeps trying QUIC while one runs on another
 //! transport.
 
+mod plan;
+mod prune;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use farspan_model::{AdvertisedAddress, Generation, NodeName, TransportKind};
+pub use plan::MAX_UPLINKS;
+use plan::{PeerAddresses, TrunkPlan};
 use tokio::task::AbortHandle;
 use tracing::warn;
 
@@ -16,25 +21,11 @@ use crate::path::{PathOrigin, PeerPath};
 use crate::peer::MeshPeer;
 use crate::proto::frame::TrunkBinding;
 use crate::proto::routing::select_neighbours;
-use crate::transport::{DialAddresses, DialParams, Dialled, TrunkDialer};
+use crate::transport::{DialParams, Dialled};
 
 /// The backoff doubles between these bounds, and each delay is drawn from its upper half.
 const MIN_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
-/// An unneeded trunk is closed after this, which lets both ends migrate off it first.
-const UNUSED_TIMEOUT: Duration = Duration::from_secs(5);
-/// A trunk through NAT costs an exchange to make, so it is kept for this long after its last use.
-const PUNCHED_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
-/// The most uplinks of one node.
-pub const MAX_UPLINKS: usize = 8;
-
-/// One trunk that this node should have to a peer.
-struct TrunkPlan {
-    /// The number of the uplink in the trunk's binding.
-    uplink: u32,
-    dialer: TrunkDialer,
-    addresses: DialAddresses,
-}
 
 #[derive(Default)]
 pub(crate) struct DialState {
@@ -82,76 +73,30 @@ impl MeshMember {
 
         for (name, peer) in peers {
             let is_chosen = chosen.contains(name);
-            let is_wanted = settings.wanted.contains(name);
-            self.prune_trunks(peer, is_chosen, is_wanted, &settings.dialer, now);
-            peer.paths().for_each(|trunk| self.grow_trunk(trunk, now));
-            if !is_chosen && peer.dials.is_empty() {
+            if !is_chosen && peer.sessions.is_empty() && peer.dials.is_empty() {
                 continue;
             }
-            let mut addresses = DialAddresses::trusted(trusted(name));
-            addresses.advertised = advertised(name).to_vec();
-            let is_multihomed =
-                lsdb.advertisements.get(name).is_some_and(|entry| entry.is_multihomed);
-            let plans = self.plan_trunks(peer, &settings.dialer, addresses, is_multihomed);
+            let entry = lsdb.advertisements.get(name);
+            let addresses = PeerAddresses {
+                trusted: trusted(name),
+                advertised: advertised(name),
+                // A peer with several uplinks cannot dial this node, so this node dials each of them.
+                are_uplinks: self.listen.is_none()
+                    && entry.is_some_and(|entry| entry.is_multihomed),
+            };
+            let plans = plan::plan_trunks(peer, &settings.dialer, addresses);
+            let need = prune::TrunkNeed {
+                is_chosen,
+                is_wanted: settings.wanted.contains(name),
+                plans: &plans,
+            };
+            self.prune_trunks(peer, need, &settings.dialer, now);
+            peer.paths().for_each(|trunk| self.grow_trunk(trunk, now));
             peer.dials.retain(|uplink, _| plans.iter().any(|plan| plan.uplink == *uplink));
             plans
                 .into_iter()
                 .for_each(|plan| self.maintain_trunk(name, peer, plan, is_chosen, now));
         }
-    }
-
-    fn plan_trunks(
-        &self,
-        peer: &MeshPeer,
-        dialer: &TrunkDialer,
-        mut addresses: DialAddresses,
-        is_multihomed: bool,
-    ) -> Vec<TrunkPlan> {
-        let mut plans = Vec::new();
-        // A peer with several uplinks cannot dial this node, so this node dials each of them.
-        if is_multihomed
-            && self.listen.is_none()
-            && dialer.uplinks.is_empty()
-            && dialer.may_dial_directly()
-        {
-            for (uplink, address) in (1..).zip(addresses.advertised.iter().take(MAX_UPLINKS)) {
-                let trusted =
-                    addresses.trusted.iter().filter(|own| *own == address).cloned().collect();
-                let mut addresses = DialAddresses { trusted, advertised: Vec::new() };
-                if addresses.trusted.is_empty() {
-                    addresses.advertised.push(address.clone());
-                }
-                plans.push(TrunkPlan { uplink, dialer: dialer.clone(), addresses });
-            }
-            let is_failing =
-                |plan: &TrunkPlan| peer.dials.get(&plan.uplink).is_some_and(|dial| dial.is_failing);
-            if !plans.iter().all(is_failing) {
-                return plans;
-            }
-        }
-        addresses.advertised.retain(|address| !addresses.trusted.contains(address));
-        let plan = |uplink: u32, dialer| {
-            // The invitation's addresses were chosen for this node, so the advertised ones are tried
-            // only after those have failed.
-            let has_failed = peer.dials.get(&uplink).is_some_and(|dial| dial.is_failing);
-            let addresses = match has_failed || addresses.trusted.is_empty() {
-                true => addresses.clone(),
-                false => DialAddresses::trusted(&addresses.trusted),
-            };
-            TrunkPlan { uplink, dialer, addresses }
-        };
-        if dialer.uplinks.is_empty() {
-            plans.push(plan(0, dialer.clone()));
-        }
-        for (number, uplink) in (1..).zip(&dialer.uplinks) {
-            // A proxy is reached by one way, so it stands in for only one uplink.
-            let proxy = dialer.proxy.clone().filter(|_| number == 1);
-            plans.push(plan(
-                number,
-                TrunkDialer { uplinks: vec![uplink.clone()], proxy, ..dialer.clone() },
-            ));
-        }
-        plans
     }
 
     /// Dials the trunk of `plan` if it is missing, or if QUIC might replace it.
@@ -163,17 +108,19 @@ impl MeshMember {
         is_chosen: bool,
         now: Instant,
     ) {
-        let fulfils = |trunk: &&Arc<PeerPath>| match trunk.info.binding.uplink {
-            uplink if uplink == plan.uplink || plan.uplink == 0 => true,
-            // The peer has uplinks too, and its trunks are preferred.
-            uplink => uplink != 0 && !trunk.info.is_outbound,
+        // The peer's own trunks serve as well, if it has as many uplinks.
+        let fulfils = |trunk: &&Arc<PeerPath>| match trunk.info.binding {
+            _ if plan.uplinks == 0 => true,
+            binding if trunk.info.is_outbound => binding.uplink == plan.uplink,
+            binding => binding.uplinks >= plan.uplinks,
         };
         let local = self.mesh.name();
         let trunk =
             peer.active().and_then(|worker| worker.preferred_trunks(local, now).find(fulfils));
         let current = trunk.and_then(|trunk| trunk.transport());
         let is_stable = trunk.is_some_and(|trunk| now > trunk.created + MAX_BACKOFF);
-        let may_use_quic = plan.dialer.may_dial_directly();
+        let is_outranked = trunk.is_some_and(|trunk| trunk.info.binding.uplinks > plan.uplinks);
+        let may_use_quic = plan.dialer.may_dial_directly() && !is_outranked;
         plan.dialer.transports.retain(|&transport| {
             let is_better = |current| transport < current && transport == TransportKind::Quic;
             current.is_none_or(|current| is_better(current) && may_use_quic)
@@ -193,51 +140,12 @@ impl MeshMember {
             let binding = TrunkBinding {
                 id: fastrand::u32(..),
                 uplink: plan.uplink,
+                uplinks: plan.uplinks,
                 ..TrunkBinding::default()
             };
             let task = self.clone().dial_trunk(name.clone(), plan, binding, is_optional);
             let task = self.runtime_for(binding, 0).spawn(task).abort_handle();
             dial.pending = Some(PendingDial { task, is_optional });
-        }
-    }
-
-    /// Closes the trunks that this node dialled and does not need.
-    fn prune_trunks(
-        &self,
-        peer: &MeshPeer,
-        is_chosen: bool,
-        is_wanted: bool,
-        dialer: &TrunkDialer,
-        now: Instant,
-    ) {
-        for worker in &peer.sessions {
-            let preferred: Vec<_> = worker.preferred_trunks(self.mesh.name(), now).collect();
-            let is_settled = !preferred.is_empty()
-                && preferred.iter().all(|trunk| now > trunk.created + UNUSED_TIMEOUT);
-            for trunk in worker.paths.iter().filter(|path| path.info.is_outbound && path.is_trunk())
-            {
-                let is_busy = || {
-                    let was_used = is_wanted || now < trunk.last_used() + PUNCHED_IDLE_TIMEOUT;
-                    worker.session.has_flows()
-                        || trunk.hop_session.as_ref().is_some_and(|hop| hop.has_flows())
-                        || trunk.info.binding.is_punched && was_used
-                };
-                let is_allowed = match &trunk.info.target {
-                    Some(target) => dialer.allows(target),
-                    None => {
-                        dialer.may_dial_directly()
-                            && dialer.transports.contains(&TransportKind::Quic)
-                    }
-                };
-                let is_replaced = is_settled && preferred.iter().all(|other| other.id != trunk.id);
-                if is_replaced && trunk.dead_for(now).is_none_or(|time| time > UNUSED_TIMEOUT) {
-                    trunk.close("a better trunk has replaced it");
-                } else if !is_chosen && now > trunk.created + UNUSED_TIMEOUT && !is_busy() {
-                    trunk.close("it is not needed");
-                } else if !is_allowed {
-                    trunk.close("`transport`, `uplinks` or `through` has changed");
-                }
-            }
         }
     }
 

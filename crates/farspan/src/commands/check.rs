@@ -198,6 +198,7 @@ pub(super) fn check_resources(config: &Config) -> Result<()> {
     farspan_node::confinement::user(config)?;
     config.etcd()?;
     config.admin_token()?;
+    config.mesh.trunk_dialer(Default::default())?;
     config.records.load()?;
     config.acme.load()?;
     for service in &config.services {

@@ -140,12 +140,14 @@ fn service_user(file: &Path, config: &Config) -> Result<Option<SystemUser>> {
         .transpose()
 }
 
-/// Returns the variables that are set, and that the file names or lets a revision name.
+/// Returns the variables that are set, and that the file names or lets a revision name. Those for
+/// a proxy count too, since a node may have joined through it.
 fn env_vars(config: &Config) -> impl Iterator<Item = (String, String)> {
     let all = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     all.filter(|(name, _)| {
         config.references.env_vars.contains(name)
+            || ["https_proxy", "no_proxy"].contains(&name.to_lowercase().as_str())
             || config.fleet.as_ref().is_some_and(|fleet| fleet.allows_env_var(name))
     })
 }

@@ -33,6 +33,8 @@ pub(super) struct ConnectionDemand {
     /// What this node has last asked for, and what the peer has.
     own: ConnectionCounts,
     peer: ConnectionCounts,
+    own_serial: u64,
+    peer_serial: u64,
     /// The numbers of the connections that are being dialled.
     dialling: BTreeSet<usize>,
     not_before: Option<Instant>,
@@ -63,7 +65,9 @@ impl PathState {
         let has_changed = std::mem::replace(&mut self.demand.own, wanted) != wanted;
         if has_changed {
             if !info.is_outbound {
-                self.announcements.push(ControlFrame::Connections(wanted));
+                self.demand.own_serial += 1;
+                let serial = self.demand.own_serial;
+                self.announcements.push(ControlFrame::Connections { serial, counts: wanted });
             }
             self.connections.wake_all();
         }
@@ -77,10 +81,13 @@ impl PathState {
 }
 
 impl PeerPath {
-    pub fn set_peer_wish(&self, counts: ConnectionCounts) {
+    pub fn set_peer_wish(&self, serial: u64, counts: ConnectionCounts) {
         let mut state = self.state.lock();
-        state.demand.peer = counts;
-        state.connections.wake_all();
+        if serial > state.demand.peer_serial {
+            state.demand.peer_serial = serial;
+            state.demand.peer = counts;
+            state.connections.wake_all();
+        }
     }
 
     /// Returns the numbers of the connections to dial, which then count as being dialled.

@@ -11,6 +11,7 @@ use farspan_quic::PathStats;
 
 use crate::proto::liveness::{Liveness, PingIntervals};
 use crate::proto::scaling::{ConnectionScaling, MAX_CONNECTIONS, ScalingPolicy, ScalingSample};
+use crate::transport::IDLE_TIMEOUT;
 
 pub(super) const FIRST: usize = 0;
 
@@ -24,7 +25,7 @@ const BUSY_PING: Duration = Duration::from_millis(40);
 /// A further connection is closed once it has been dead for this long while the first is alive.
 const CLOSE_AFTER: Duration = Duration::from_secs(2);
 /// Whatever a connection took this long ago has arrived, or the connection would have timed out.
-const DELIVERY_TIME: Duration = Duration::from_secs(30);
+const DELIVERY_TIME: Duration = IDLE_TIMEOUT.saturating_add(Duration::from_secs(5));
 
 pub(super) struct Connections {
     pub first: Connection,
@@ -150,8 +151,9 @@ impl Connections {
         if let ScalingPolicy::Quic { .. } = self.scaling.policy {
             self.first.stats.rate = stats.rate;
         }
-        let choice =
-            |scaling: &ConnectionScaling| (scaling.active(), scaling.prefers_large_packets());
+        let choice = |scaling: &ConnectionScaling| {
+            (scaling.active(), scaling.is_spread(), scaling.prefers_large_packets())
+        };
         let old_choice = choice(&self.scaling);
         let fastest = self.all().map(|connection| connection.stats.rate).fold(0.0, f64::max);
         let sample = ScalingSample {
@@ -237,7 +239,8 @@ impl Connections {
         let has_others = live.clone().next().is_some();
         let is_large =
             self.scaling.prefers_large_packets() && live.any(|other| other.has_large_packets);
-        self.first.takes_bulk = !(is_large || self.is_tcp() && has_others);
+        let is_spread = self.is_tcp() && self.scaling.is_spread() && has_others;
+        self.first.takes_bulk = !(is_large || is_spread);
         let mut places = self.scaling.active() - usize::from(self.first.takes_bulk);
         for connection in self.others.values_mut() {
             let is_suitable = !connection.is_dead && connection.has_large_packets == is_large;

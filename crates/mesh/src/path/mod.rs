@@ -176,7 +176,9 @@ impl PeerPath {
             return MemoryOverhead::default();
         }
         let mut overhead = self.hop_session.as_ref().map(|hop| hop.overhead()).unwrap_or_default();
-        overhead.buffers += state.connections.stats().buffered;
+        // What a circuit's transport holds is its replay windows.
+        let part = if self.is_trunk() { &mut overhead.buffers } else { &mut overhead.history };
+        *part += state.connections.stats().buffered;
         overhead
     }
 

@@ -129,6 +129,7 @@ impl PathState {
         sessions.rotate_left(self.is_hop_first.into());
         for session in sessions.into_iter().flatten() {
             let is_hop = !Arc::ptr_eq(session, &path.session);
+            // A hop session has no other path to move to, so it is not told of a stall.
             let own_path = PathSender { path: Session::OWN_PATH, is_stalled: false, ..sender };
             let start = out.len();
             let sender = if is_hop { own_path } else { sender };

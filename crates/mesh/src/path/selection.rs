@@ -18,6 +18,8 @@ use crate::proto::requests::MAX_TRANSIT;
 use crate::proto::routing::{Cost, LinkCosts, MeshRoute, RouteTable, Topology, is_much_cheaper};
 use crate::session::SHORT_OUTAGE;
 
+/// After an outage, all of a peer's workers have reconnected within this time of the first.
+const RECONNECT_TIME: Duration = Duration::from_secs(10);
 /// The other paths to a worker that has hung up are found dead within this time.
 const HANG_UP_TIME: Duration = Duration::from_secs(5);
 /// A draining worker that has been unreachable for this long has surely ended.
@@ -79,7 +81,9 @@ impl MeshMember {
                 && self.listen.is_some()
                 && (requested_within(REQUEST_TTL) || has_flows());
             let needs_session = is_wanted && peer.active().is_none();
-            let is_reachable = peer.usable_path(Duration::ZERO).is_some();
+            let is_reachable = peer
+                .usable_path(Duration::ZERO)
+                .is_some_and(|path| now > path.created + RECONNECT_TIME);
             if !*is_draining {
                 self.punch_if_useful(name, peer, now);
             }

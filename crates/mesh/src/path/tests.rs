@@ -59,7 +59,11 @@ impl Fixture {
             is_draining: false,
             version: VERSION,
             address: None,
-            binding: TrunkBinding { uplink: self.next_uplink, ..TrunkBinding::default() },
+            binding: TrunkBinding {
+                uplink: self.next_uplink,
+                uplinks: 2 * self.next_uplink.min(1),
+                ..TrunkBinding::default()
+            },
             target: None,
             scaling: ScalingPolicy::Single,
             congestion: None,

@@ -1,5 +1,6 @@
 //! The session with one worker of a peer, and the paths that lead to that worker.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -59,8 +60,9 @@ impl PeerSession {
         self.is_current(path) || self.backup.paths.iter().any(|backup| backup.id == path.id)
     }
 
-    /// The live trunks to use: one for each uplink, or else the one with the best transport. Among
-    /// equals they are those that the node with the lower name dialled, so that both ends agree.
+    /// The live trunks to use: those of the node with more uplinks, or else the one with the best
+    /// transport. Among equals they are those that the node with the lower name dialled, so that both
+    /// ends agree.
     pub fn preferred_trunks(
         &self,
         local: &NodeName,
@@ -68,10 +70,10 @@ impl PeerSession {
     ) -> impl Iterator<Item = &Arc<PeerPath>> + use<'_> {
         let mut trunks: Vec<_> =
             self.paths.iter().filter(|path| path.is_trunk() && path.is_alive(now)).collect();
-        let origin = |path: &PeerPath| (path.info.binding.uplink == 0, path.info.is_outbound);
+        let origin = |path: &PeerPath| (path.info.binding.uplinks, path.info.is_outbound);
         let best = trunks.iter().min_by_key(|path| {
             let is_dialled_by_lower = path.info.is_outbound == (*local < path.info.name);
-            (path.info.binding.uplink == 0, path.transport(), !is_dialled_by_lower)
+            (Reverse(path.info.binding.uplinks), path.transport(), !is_dialled_by_lower)
         });
         let best_origin = best.map(|path| origin(path));
         trunks.retain(|path| Some(origin(path)) == best_origin);

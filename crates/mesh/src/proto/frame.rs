@@ -71,7 +71,11 @@ message! {
         /// A signed [`Revocation`](super::gossip::Revocation).
         Revocation(signed: Bytes as Prefixed) = 13,
         /// Asks the node that dialled the trunk to keep this many connections in it.
-        Connections(counts: ConnectionCounts as Inline) = 15,
+        Connections {
+            /// Only the frame with the highest serial counts.
+            serial: u64 as Varint,
+            counts: ConnectionCounts as Inline,
+        } = 15,
         _ = "it is not a control frame",
     }
 
@@ -84,6 +88,8 @@ message! {
         is_additional: bool as Flag,
         /// Trunks with different numbers above zero take different links, and are used together.
         uplink: u32 as Varint,
+        /// How many such trunks the node dials. If both nodes dial, the larger set is kept.
+        uplinks: u32 as Varint,
         /// The trunk passes NATs through holes, which a further connection could not use.
         is_punched: bool as Flag,
     }

@@ -78,7 +78,9 @@ impl InflightWindow {
 
     pub fn capacity(&self) -> i64 {
         let window = GAIN * self.rate * self.min_rtt.get().max(MIN_RTT).as_secs_f64();
-        window.clamp(MIN_WINDOW, self.ceiling) as i64 - (self.sent - self.acked) as i64
+        let in_flight = (self.sent - self.acked) as f64;
+        // The ceiling falls by much at once. Urgent messages may overdraw, and must not wait for that.
+        (window.clamp(MIN_WINDOW, MAX_WINDOW).min(self.ceiling.max(in_flight)) - in_flight) as i64
     }
 
     pub fn on_sent(&mut self, now: Instant, bytes: usize) {

@@ -19,6 +19,9 @@ pub const MAX_CONNECTIONS: usize = 16;
 /// A trunk is busy once it has sent this much within [`BUSY_TIME`], and for as long as it keeps on.
 const BUSY_BYTES: usize = 256 << 10;
 const BUSY_TIME: Duration = Duration::from_secs(1);
+/// Data returns to the first connection this long after the trunk was last busy, so that the others
+/// are empty by the time that they close.
+const SPREAD_TIME: Duration = Duration::from_secs(10);
 /// Further connections are kept for this long after the trunk was last busy.
 const KEEP_TIME: Duration = Duration::from_secs(60);
 
@@ -44,6 +47,10 @@ const MIN_TCP_STEP: Duration = Duration::from_millis(200);
 const MIN_TCP_RTT: Duration = Duration::from_millis(20);
 /// BBR with a smaller window than this is limited by the link, and not by the kernel's buffers.
 const BUFFER_LIMITED_WINDOW: f64 = (512 << 10) as f64;
+/// On a longer path than this, connections are opened before they are known to be needed.
+const LONG_RTT: Duration = Duration::from_millis(100);
+/// The connections that a trunk spreads over at first.
+const FIRST_SPREAD: usize = 5;
 /// A smaller rise in delay does not count as a queue.
 const MIN_QUEUE: Duration = Duration::from_millis(5);
 
@@ -80,6 +87,7 @@ pub struct ScalingSample {
 pub struct ConnectionScaling {
     pub policy: ScalingPolicy,
     active: usize,
+    is_spread: bool,
     wanted: ConnectionCounts,
     /// Since when bulk data should take large packets, and from when it may again.
     large_since: Option<Instant>,
@@ -99,6 +107,7 @@ impl ConnectionScaling {
         Self {
             policy,
             active: 1,
+            is_spread: false,
             wanted: ConnectionCounts::default(),
             large_since: None,
             large_not_before: now,
@@ -119,6 +128,11 @@ impl ConnectionScaling {
     /// How many further connections should be open.
     pub fn wanted(&self) -> ConnectionCounts {
         self.wanted
+    }
+
+    /// Whether bulk data over TCP has left the first connection to small messages.
+    pub fn is_spread(&self) -> bool {
+        self.is_spread
     }
 
     pub fn prefers_large_packets(&self) -> bool {
@@ -147,6 +161,10 @@ impl ConnectionScaling {
         self.step_rtt = self.step_rtt.min(sample.rtt);
         if self.last_busy.is_some_and(|time| now > time + KEEP_TIME) {
             *self = Self::new(now, self.policy);
+        } else if self.last_busy.is_some_and(|time| now > time + SPREAD_TIME) {
+            self.active = 1;
+            self.is_spread = false;
+            self.large_since = None;
         }
         if now < self.next_step || !self.is_busy(now) {
             return;
@@ -202,16 +220,19 @@ impl ConnectionScaling {
         let window = sample.rate * self.base_rtt.as_secs_f64();
         let could_gain =
             self.base_rtt >= MIN_TCP_RTT && (!has_bbr || window >= BUFFER_LIMITED_WINDOW);
-        if could_gain {
+        if could_gain || self.base_rtt >= LONG_RTT {
             self.wanted.ordinary = MAX_CONNECTIONS as u32 - 1;
         }
-        if sample.open == 1 {
-            // The delay of a connection that carries bulk data must not count against the others.
-            self.step_rtt = self.base_rtt;
-            return;
-        }
         let rtt = std::mem::replace(&mut self.step_rtt, Duration::MAX);
-        if rtt > self.base_rtt + (self.base_rtt / 8).max(MIN_QUEUE) {
+        if !self.is_spread {
+            if !could_gain || sample.open == 1 {
+                return;
+            }
+            self.is_spread = true;
+            self.active = FIRST_SPREAD;
+            // The first connection still has bulk data to deliver, and its delay must not count.
+            self.step_rtt = self.base_rtt;
+        } else if rtt > self.base_rtt + (self.base_rtt / 8).max(MIN_QUEUE) {
             self.active = (self.active * 3 / 4).max(1);
         } else if could_gain {
             self.active = (3 * self.active).min(MAX_CONNECTIONS - 1);
@@ -261,6 +282,8 @@ mod tests {
 
         let mut scaling = run(quic(3, 8 << 20), 125e6, |_, _| 282);
         let sample = ScalingSample { rtt: MS, rate: 125e6, open: 3, ..LOSSY };
+        scaling.update(Instant::now() + KEEP_TIME, sample);
+        assert_eq!((scaling.active(), scaling.wanted().ordinary), (1, 2));
         scaling.update(Instant::now() + 2 * KEEP_TIME, sample);
         assert_eq!(scaling.wanted(), ConnectionCounts::default());
     }
@@ -290,7 +313,7 @@ mod tests {
         let bbr = ScalingPolicy::Tcp { has_bbr: true };
         assert_eq!(run(bbr, 5e6, |_, _| 282).active(), 15);
         assert_eq!(run(bbr, 5e6, |step, _| if step < 1000 { 282 } else { 400 }).active(), 1);
-        assert_eq!(run(bbr, 1e6, |_, _| 282).wanted().ordinary, 0, "the link limits it");
+        assert_eq!(run(bbr, 1e6, |_, _| 282).active(), 1, "the link limits it");
         assert_eq!(run(bbr, 1e9, |_, _| 2).wanted().ordinary, 0, "the link is short");
         assert_eq!(run(ScalingPolicy::Tcp { has_bbr: false }, 7e4, |_, _| 282).active(), 15);
     }

@@ -51,8 +51,8 @@ pub(super) struct SessionFlow {
     /// The bytes that the flow has read since it last had nothing to send and nothing in flight.
     pub transfer_size: usize,
     pub scheduled: Scheduled,
-    /// The flow is a client's, and so waits for a path for as long as TCP would.
-    pub is_client_flow: bool,
+    /// Whether the flow waits for a path for as long as TCP would.
+    pub outlasts_outages: bool,
     /// Since when the flow has had data to deliver during an outage.
     pub undelivered_since: Option<Instant>,
 

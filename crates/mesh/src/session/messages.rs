@@ -13,7 +13,7 @@ use farspan_model::{CloseCode, CloseReason, Party};
 
 use super::MeshChannel;
 use super::flow::{QUEUED_CLASSES, SessionFlow};
-use crate::proto::frame::{CircuitMessage, FlowFrame, TrafficClass};
+use crate::proto::frame::{CircuitMessage, FlowFrame};
 
 /// A circuit may queue this much even when memory is short. Load shedding decides about those.
 const MIN_QUEUE_LIMIT: usize = 2 << 20;
@@ -119,8 +119,8 @@ impl MeshChannel {
                     scheduler.queue.send(message.class, flow.id, FlowFrame::Message(message));
                 } else {
                     queues.outbox_size += size(&message);
-                    queues.outbox[usize::from(message.class == TrafficClass::Bulk)]
-                        .push_back(message);
+                    let index = QUEUED_CLASSES.iter().position(|&class| class == message.class);
+                    queues.outbox[index.unwrap_or(0)].push_back(message);
                 }
             }
             let queued = queues.size();

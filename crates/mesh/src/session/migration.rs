@@ -62,13 +62,13 @@ impl Session {
         let mut state = self.state.lock();
         if !state.paths.is_assigned(&assignments) {
             let lost = state.paths.assign(assignments);
-            state.on_paths_changed(Instant::now(), &lost);
+            state.on_paths_changed(&lost);
         }
     }
 
     /// Notes that one of the connections of `path` has closed, with frames in it if `has_lost`.
     pub fn on_connection_closed(&self, path: u64, has_lost: bool) {
-        self.state.lock().on_paths_changed(Instant::now(), has_lost.then_some(path).as_slice());
+        self.state.lock().on_paths_changed(has_lost.then_some(path).as_slice());
     }
 
     /// Notes that the current path is alive, and expires what has waited for that.
@@ -76,6 +76,9 @@ impl Session {
         let state = &mut *self.state.lock();
         if state.last_outage_check.take().is_some() {
             state.flows.values_mut().for_each(|flow| flow.undelivered_since = None);
+        }
+        if !state.lost_paths.is_empty() {
+            return;
         }
         let frames = &mut state.close_frames.0;
         frames.drain(..frames.partition_point(|frame| frame.sent + CLOSE_FRAME_TTL < now));
@@ -97,13 +100,21 @@ impl Session {
 }
 
 impl SessionState {
-    /// Repeats what the `lost` paths may have held, and has every connection look again.
-    pub(super) fn on_paths_changed(&mut self, now: Instant, lost: &[u64]) {
-        let Self { flows, scheduler, close_frames, next_flow, .. } = self;
-        scheduler.queue.wakers.wake_all();
-        if lost.is_empty() {
+    /// Has every connection look again, and notes the paths whose frames may be `lost`.
+    pub(super) fn on_paths_changed(&mut self, lost: &[u64]) {
+        self.scheduler.queue.wakers.wake_all();
+        self.lost_paths.retain(|path| !lost.contains(path));
+        self.lost_paths.extend(lost);
+    }
+
+    /// Repeats what the lost paths may have held. That takes a frame for each flow, so it waits until
+    /// an earlier repetition has left, and then covers all failures since.
+    pub(super) fn repeat_lost_frames(&mut self, now: Instant) {
+        let Self { flows, scheduler, close_frames, next_flow, lost_paths, .. } = self;
+        if lost_paths.is_empty() || scheduler.queue.backlog() > scheduler.queue.depth() {
             return;
         }
+        let lost = std::mem::take(lost_paths);
         for flow in flows.values_mut().filter(|flow| flow.reset.is_none()) {
             if let Some(open) = &flow.open {
                 scheduler.queue.send_control(flow.id, FlowFrame::Open(open.clone()));

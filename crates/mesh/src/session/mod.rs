@@ -44,7 +44,7 @@ use tokio::sync::watch;
 use crate::proto::frame::{FlowFrame, HOP_PREFIX, OpenFrame};
 use crate::proto::replay_window::{RELIABLE_LEAD, ReplayWindow};
 use crate::proto::requests::MeshRequest;
-use crate::proto::requests::kind::is_client_flow;
+use crate::proto::requests::kind::outlasts_outages;
 use crate::transport::MuxError;
 
 /// The most flows that each node may open in one session. More are refused, with a record.
@@ -72,7 +72,7 @@ pub(crate) struct MemoryOverhead {
     /// Frames that the peer does not read or finish, and flows that it does not open. The memory
     /// budget counts these.
     pub buffers: usize,
-    /// What is remembered of the peer's earlier flows.
+    /// What is remembered of the peer's earlier flows and messages.
     pub history: usize,
 }
 
@@ -101,6 +101,8 @@ struct SessionState {
     /// The flows that a frame has named before their OPEN arrived, oldest first.
     awaiting_open: VecDeque<AwaitingOpen>,
     paths: SessionPaths,
+    /// The paths that have failed since their frames were last repeated.
+    lost_paths: Vec<u64>,
     /// Whether the flows are the hops of circuits.
     carries_circuits: bool,
     /// When the flows were last checked, if the session has had no live path since.
@@ -144,6 +146,7 @@ impl Session {
             close_frames: CloseFrames::default(),
             awaiting_open: VecDeque::new(),
             paths,
+            lost_paths: Vec::new(),
             carries_circuits,
             last_outage_check: None,
             closed: None,
@@ -174,7 +177,7 @@ impl Session {
         state.closed.clone().map_or(Ok(()), Err)?;
         let flow = state.insert(id)?;
         flow.is_opened = true;
-        flow.is_client_flow = is_client_flow(R::KIND);
+        flow.outlasts_outages = outlasts_outages(R::KIND, protocol);
         flow.open = Some(open.clone());
         state.next_flow += 2;
         state.scheduler.queue.send_control(id, FlowFrame::Open(open));

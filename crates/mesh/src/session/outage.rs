@@ -1,5 +1,5 @@
-//! What becomes of flows while their session has no path. A client's flow waits as a TCP connection
-//! would. The nodes' own flows, such as claims, end soon, so that others can take their place.
+//! What becomes of flows while their session has no path. A client's TCP flow waits as a direct
+//! connection would. Other flows, such as claims, end soon, so that others can take their place.
 
 use std::time::{Duration, Instant};
 
@@ -9,12 +9,12 @@ use super::flow::SessionFlow;
 use super::{Session, SessionState};
 use crate::proto::frame::FlowFrame;
 
-/// How long a flow waits that is the nodes' own, or that has not reached its target yet.
+/// How long any other flow waits, and one that has not reached its target yet.
 pub(crate) const SHORT_OUTAGE: Duration = Duration::from_secs(30);
 /// How long data waits to be delivered. Linux's TCP gives up after about as long (`tcp_retries2`).
 const UNDELIVERED_TIMEOUT: Duration = Duration::from_secs(15 * 60);
-/// How long an idle flow waits, unless its service's `idle_timeout` is shorter.
-const IDLE_OUTAGE: Duration = Duration::from_secs(24 * 60 * 60);
+/// How long an idle flow waits. TCP's keepalive finds a vanished peer after about as long.
+const IDLE_OUTAGE: Duration = Duration::from_secs(2 * 60 * 60);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Session {
@@ -68,7 +68,7 @@ impl SessionFlow {
     fn expired_wait(&mut self, now: Instant, outage_start: Instant) -> Option<Duration> {
         let is_waiting = self.sender.buffered() > 0;
         let has_ended = self.sender.is_finished() && !self.sender.is_acknowledged();
-        let (start, wait) = if !self.is_client_flow || !self.is_connected {
+        let (start, wait) = if !self.outlasts_outages || !self.is_connected {
             (outage_start, SHORT_OUTAGE)
         } else if is_waiting || has_ended {
             (*self.undelivered_since.get_or_insert(now), UNDELIVERED_TIMEOUT)

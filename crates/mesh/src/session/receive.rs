@@ -4,16 +4,21 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use farspan_model::{CloseCode, CloseReason, Party};
+use farspan_quic::MAX_MESSAGE;
 
 use super::SessionState;
 use crate::proto::ProtocolViolation;
-use crate::proto::frame::{CircuitMessage, FlowFrame, OpenFrame, TrunkFrame};
-use crate::proto::requests::kind::is_client_flow;
+use crate::proto::frame::{
+    CircuitMessage, FlowFrame, HOP_PREFIX, MAX_HEADER, OpenFrame, TrunkFrame,
+};
+use crate::proto::requests::kind::outlasts_outages;
 use crate::proto::stream::{StreamCredit, StreamSegment};
 use crate::transport::MuxError;
 
 /// The most flows that may await their OPEN in one session while memory is under pressure.
 const MIN_PENDING: usize = 256;
+/// This leaves room for the longest header that the next hop may need.
+const MAX_CIRCUIT_MESSAGE: usize = MAX_MESSAGE - HOP_PREFIX.len() - MAX_HEADER;
 
 impl SessionState {
     /// Handles one message or datagram, and adds the flows that it opens to `opened`.
@@ -86,7 +91,7 @@ impl SessionState {
         match body {
             FlowFrame::Open(open) if !flow.is_opened => {
                 flow.is_opened = true;
-                flow.is_client_flow = is_client_flow(open.kind);
+                flow.outlasts_outages = outlasts_outages(open.kind, open.protocol);
                 flow.charge = None;
                 self.pending -= 1;
                 opened.push((id, *open));
@@ -122,6 +127,10 @@ impl SessionState {
             }
             FlowFrame::Message(_) if !self.carries_circuits => {
                 return Err(ProtocolViolation("it sent a circuit's message on another flow"));
+            }
+            // The next hop would close its trunk to this node.
+            FlowFrame::Message(message) if message.payload.len() > MAX_CIRCUIT_MESSAGE => {
+                return Err(ProtocolViolation("it sent a circuit's message that is too long"));
             }
             FlowFrame::Message(_) if flow.reset.is_some() => {}
             FlowFrame::Message(message) => {

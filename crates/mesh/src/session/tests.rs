@@ -342,6 +342,8 @@ fn a_short_transfer_passes_twenty_long_ones() {
 #[test]
 fn in_an_outage_a_clients_flow_waits_as_long_as_tcp_would_and_any_other_ends_soon() {
     let pair = Pair::new(1);
+    let datagrams = pair.entry.clone().open(Protocol::Udp, &Numbered::<{ kind::DIAL }>(0)).unwrap();
+    datagrams.with_flow(|_, flow| flow.is_connected = true);
     let open = |is_connected: bool| {
         let channel =
             pair.entry.clone().open(Protocol::Tcp, &Numbered::<{ kind::DIAL }>(0)).unwrap();
@@ -356,8 +358,9 @@ fn in_an_outage_a_clients_flow_waits_as_long_as_tcp_would_and_any_other_ends_soo
     };
     assert_eq!(survivors(29), [true; 4]);
     assert_eq!(survivors(3600), [false, false, true, true]);
+    assert!(datagrams.poll_reset(&mut cx()).is_ready());
     write(&flows[2], &mut &b"typed after an hour"[..]);
     assert_eq!([3601, 4400].map(survivors), [[false, false, true, true]; 2]);
     assert_eq!(survivors(4600), [false, false, false, true]);
-    assert_eq!(survivors(90_000), [false; 4]);
+    assert_eq!(survivors(7300), [false; 4]);
 }

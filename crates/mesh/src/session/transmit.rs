@@ -22,13 +22,17 @@ impl Session {
         let state = &mut *self.state.lock();
         state.scheduler.queue.wakers.remove(cx.waker());
         if let Some(lost) = state.paths.update(sender, stats) {
-            state.on_paths_changed(now, &lost);
+            state.on_paths_changed(&lost);
         }
+        let is_lead = state.paths.lead().is_some_and(|lead| lead.id == sender.path);
+        if is_lead {
+            state.repeat_lost_frames(now);
+        }
+        let has_lost_frames = !state.lost_paths.is_empty();
         let SessionState { paths, scheduler, flows, .. } = state;
         scheduler.queue.stats = paths.combined_stats().unwrap_or(stats);
 
         let is_in_use = paths.get(sender.path).is_some_and(|path| path.is_in_use);
-        let is_lead = paths.lead().is_some_and(|lead| lead.id == sender.path);
         let bulk_start = match is_lead {
             true => Some(now),
             false => paths.bulk_start(now, sender.path).filter(|_| is_in_use),
@@ -62,6 +66,7 @@ impl Session {
             // This connection's path may become the lead.
             scheduler.queue.wakers.park(cx.waker());
         }
-        Ok(scheduler.wait(cx, eligible))
+        let status = scheduler.wait(cx, eligible);
+        Ok(SendStatus { blocked: status.blocked || eligible.urgent && has_lost_frames, ..status })
     }
 }

@@ -273,6 +273,7 @@ impl CircuitTransport {
     }
 }
 
+/// Nothing may follow the last flight, which holds because a node sends no session tickets.
 async fn run_handshake(hop: &MeshChannel, tls: &mut Connection) -> Result<(), Disconnect> {
     loop {
         let mut flight = vec![HANDSHAKE];

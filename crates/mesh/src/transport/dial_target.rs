@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use farspan_flow::{Budget, End, Stream, StreamIo};
 use farspan_model::{
@@ -15,10 +16,13 @@ use farspan_model::{
 };
 use farspan_net::{DialOptions, Dialer, Egress, Family};
 use farspan_quic::{ClientSocket, ClientTls, Disconnect, PeerInfo};
+use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use super::{FramedTransport, QuicTransport, Transport, TrunkProxy, framed, websocket};
 
+/// A machine behind a proxy often has no name server for the internet.
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The path that a WebSocket requests when the advertised path must not be sent.
 const FIXED_PATH: &str = "/farspan";
 
@@ -72,20 +76,32 @@ impl DialTarget {
                     dialer.tcp(authority, options).await.map_err(Disconnect::other)?;
                 (End::Socket(socket), address)
             }
-            // Only the proxy knows where a name leads.
             Some(proxy) => {
-                let ip = if let Host::Ip(ip) = authority.host {
-                    ip
-                } else {
-                    Ipv4Addr::UNSPECIFIED.into()
-                };
-                (proxy.connect(authority).await?, SocketAddr::new(ip, authority.port))
+                let ip = self.address_for_proxy(dialer).await;
+                let target =
+                    ip.map_or(authority.clone(), |ip| SocketAddr::new(ip, authority.port).into());
+                let ip = ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+                (proxy.connect(&target).await?, SocketAddr::new(ip, authority.port))
             }
         };
         let is_guarded = !self.is_trusted && !dialer.is_public(address.ip());
         let (transport, peer) =
             self.start_tls(stream, is_guarded.then_some(address), params).await?;
         Ok((transport, PeerInfo { remote: Some((self.transport, address)), ..peer }))
+    }
+
+    /// The address to ask a proxy for, or `None` to leave a name to the proxy. A member's URL is sent
+    /// whole only to a public address, so its name is resolved here where that works.
+    async fn address_for_proxy(&self, dialer: &Dialer) -> Option<IpAddr> {
+        match &self.address.authority.host {
+            Host::Ip(ip) => Some(*ip),
+            Host::Name(_) if self.is_trusted || self.address.websocket.is_none() => None,
+            Host::Name(name) => {
+                let addresses =
+                    timeout(RESOLVE_TIMEOUT, dialer.addresses(name)).await.ok()?.ok()?;
+                addresses.into_iter().filter(|&ip| dialer.is_public(ip)).min_by_key(IpAddr::is_ipv6)
+            }
+        }
     }
 
     /// `guarded` is the address that `stream` leads to, if that is neither trusted nor public.

@@ -40,7 +40,7 @@ use crate::proto::frame::TrafficClass;
 /// The most that a peer may send before it is trusted.
 const MAX_FIRST_MESSAGE: usize = 4 << 10;
 /// A connection that has received nothing for this long is closed.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The capacity of a transport that has not yet written all that it was given earlier.
 pub(crate) const STALLED: i64 = i64::MIN;
 

@@ -82,6 +82,18 @@ fn transit_leads_a_member_only_to_other_nodes_and_only_while_it_is_offered() {
 }
 
 #[lab::test]
+fn a_message_that_would_not_fit_the_next_hop_ends_only_its_senders_trunk() {
+    let hub = start_hub("", "");
+    let far = bystander("far", &hub);
+    let mut trunk = MockMember::join("mock", &hub).trunk();
+    let circuit = open_circuit(&mut trunk, &["far"]);
+    trunk.send(Layer::Hop, circuit, circuit_message(vec![0; (65 << 10) - 10].into()));
+    let why = eventually("the trunk to close", || trunk.poll().err());
+    assert_eq!(why.to_string(), "it sent a circuit's message that is too long");
+    far.assert_no_failures();
+}
+
+#[lab::test]
 fn more_trunks_give_a_member_no_more_circuits() {
     let hub = start_hub("", "");
     let others = ["far", "near"].map(|name| bystander(name, &hub));

@@ -71,11 +71,24 @@ fn uplinks_are_named_by_address_too_and_follow_a_reload_over_tcp() {
     let (echoes, _origin) = start_echoes(&pair);
     await_data_on_two_paths(&pair.entry, "exit");
 
+    // A new first entry changes the number of the old one.
+    let [first, second] = [0, 1].map(|link| pair.links[link].addresses[0].to_string());
+    for [old, new] in [[vec![&first, &second], vec![&first]], [vec![&first], vec![&second, &first]]]
+    {
+        pair.entry.edit(&format!("{old:?}"), &format!("{new:?}"));
+        pair.entry.reload();
+        wait_until("the new uplinks", || {
+            let active = paths(&pair.entry, "exit", "active");
+            active.len() == new.len()
+                && new.iter().all(|&own| active.iter().any(|path| path["uplink"] == *own))
+        });
+    }
+
     pair.entry.edit(&format!("\"{}\"", pair.links[0].addresses[0]), "'absent0'");
     pair.entry.reload();
     pair.entry.process().await_log("absent0");
     let left = paths(&pair.entry, "exit", "active");
-    assert!(left.len() == 1 && left[0]["uplink"] == pair.links[1].addresses[0].to_string());
+    assert!(left.len() == 1 && left[0]["uplink"] == second);
     echoes.await_rounds(2);
     echoes.assert_no_failures();
 }

@@ -105,7 +105,7 @@ pub fn scenarios() -> Vec<Scenario> {
             ..row("short", "40 ms, 1,000, 208 KiB buffers", link(40, 1000.0), 970.0, 48.0)
         },
         row("reordering", "80 ms, 200, 2% of packets 5 ms late", late, 183.0, 84.0),
-        row("jitter", "60 ms, 1% in bursts of 10, 30 ms of jitter, 150", bursty, 143.0, 130.0),
+        row("jitter", "60 ms, 1% in bursts of 10, 30 ms of jitter, 150", bursty, 134.0, 130.0),
         row("policer", "100 ms, policed to 100 with a 200 KB bucket", policed, 92.0, 102.0),
         row("shallow-queue", "150 ms, 500, a 5 ms queue", shallow, 462.0, 156.0),
         Scenario {

@@ -64,8 +64,13 @@ fn control() -> impl Strategy<Value = ControlFrame> {
             let generation = Generation { run, number };
             let is_draining = run > number;
             let id = run as u32;
-            let trunk =
-                TrunkBinding { id, is_additional: is_draining, uplink: 2, is_punched: true };
+            let trunk = TrunkBinding {
+                id,
+                is_additional: is_draining,
+                uplink: 2,
+                uplinks: 3,
+                is_punched: true,
+            };
             let resources = NodeResources { threads: 3, receive_buffer: id };
             ControlFrame::Hello {
                 version,
@@ -79,9 +84,10 @@ fn control() -> impl Strategy<Value = ControlFrame> {
         select(vec![ControlFrame::Draining, ControlFrame::Leaving, ControlFrame::Ping]),
         payload().prop_map(ControlFrame::Advertisement),
         payload().prop_map(ControlFrame::Revocation),
-        any::<[u32; 2]>().prop_map(|[ordinary, large]| ControlFrame::Connections(
-            ConnectionCounts { ordinary, large }
-        )),
+        any::<[u32; 2]>().prop_map(|[ordinary, large]| ControlFrame::Connections {
+            serial: 1,
+            counts: ConnectionCounts { ordinary, large }
+        }),
     ]
 }
 
@@ -144,12 +150,24 @@ fn the_encoding_of_version_one_is_fixed() {
     assert_eq!(TrunkFrame::decode(&mut released), Ok(Some(hello(TrunkBinding::default(), 0))));
     for (frame, encoded) in [
         (
-            hello(TrunkBinding { id: 9, is_additional: true, uplink: 2, is_punched: false }, 4),
-            &b"\x01\x12\x01\0\0\0\0\0\0\0\x07\x03\x05\x01\x09\x01\x02\0\x04\0"[..],
+            hello(
+                TrunkBinding {
+                    id: 9,
+                    is_additional: true,
+                    uplink: 2,
+                    uplinks: 3,
+                    is_punched: false,
+                },
+                4,
+            ),
+            &b"\x01\x13\x01\0\0\0\0\0\0\0\x07\x03\x05\x01\x09\x01\x02\x03\0\x04\0"[..],
         ),
         (
-            control(ControlFrame::Connections(ConnectionCounts { ordinary: 7, large: 8 })),
-            b"\x0f\x02\x07\x08",
+            control(ControlFrame::Connections {
+                serial: 1,
+                counts: ConnectionCounts { ordinary: 7, large: 8 },
+            }),
+            b"\x0f\x03\x01\x07\x08",
         ),
         (message(TrafficClass::Express, false), b"\x10\x03\x02\x02m"),
         (message(TrafficClass::Short, false), b"\x10\x03\x02\x04m"),

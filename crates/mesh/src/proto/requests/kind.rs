@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use farspan_model::Protocol;
+
 /// How many requests of one kind a member may have open on a node, and how fast it may make them.
 pub(crate) struct RequestLimit {
     pub open: usize,
@@ -14,9 +16,10 @@ const fn limit(open: usize, burst: u32, interval_ms: u64) -> Option<RequestLimit
     Some(RequestLimit { open, burst, interval: Duration::from_millis(interval_ms) })
 }
 
-/// Whether flows of this kind belong to clients, as opposed to the nodes themselves.
-pub(crate) fn is_client_flow(kind: u64) -> bool {
-    matches!(kind, DIAL | PUBLISHED_FLOW | POSTGRES_POOL)
+/// Whether a flow stands for one client's TCP connection, and so waits in an outage as TCP would.
+/// A UDP client would rather move to another exit, and a database session may hold others' locks.
+pub(crate) fn outlasts_outages(kind: u64, protocol: Protocol) -> bool {
+    matches!(kind, DIAL | PUBLISHED_FLOW) && protocol == Protocol::Tcp
 }
 
 const DEFAULT_LIMIT: Option<RequestLimit> = limit(256, 1024, 1);

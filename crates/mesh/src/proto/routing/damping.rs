@@ -15,6 +15,11 @@ const COST_INTERVAL: Duration = Duration::from_secs(2);
 /// Every node forwards every advertisement on each of its links. In a large mesh, the interval is so
 /// long that changes of cost make each node send at most this many bytes a second.
 const COST_BUDGET: usize = 3000;
+/// A change that passes must not use up the interval, so it has to last for a part of that first.
+const MAX_COST_DELAY: Duration = Duration::from_secs(30);
+/// A cost that has changed by this factor and this much is no noise, and waits only for that delay.
+const LARGE_FACTOR: Cost = 2;
+const LARGE_CHANGE: Cost = 20_000;
 /// The approximate size of an advertisement without links, and of each link.
 const ADVERTISEMENT_SIZE: usize = 700;
 const LINK_SIZE: usize = 14;
@@ -109,11 +114,16 @@ impl Advertiser {
         let interval = MIN_INTERVAL * (1 + links as u32 / 10);
         let flooded = members * links * (ADVERTISEMENT_SIZE + links * LINK_SIZE);
         let cost_interval = Duration::from_secs((flooded / COST_BUDGET) as u64).max(COST_INTERVAL);
-        // A change that passes must not use up the interval.
-        let has_lasted = self.changed_since.values().any(|&since| now >= since + cost_interval / 8);
-        let is_due = self.advertised.is_none_or(|last| {
-            self.is_stale && now >= last + interval || has_lasted && now >= last + cost_interval
+        let delay = (cost_interval / 8).min(MAX_COST_DELAY);
+        let lasting = self.changed_since.iter().filter(|&(_, &since)| now >= since + delay);
+        let waits = lasting.map(|(name, _)| {
+            let costs = [self.links[name], self.advertised_links[name]];
+            let low = costs[0].min(costs[1]).saturating_mul(LARGE_FACTOR);
+            let is_large = costs[0].max(costs[1]) > low.saturating_add(LARGE_CHANGE);
+            if is_large { delay.max(COST_INTERVAL) } else { cost_interval }
         });
+        let wait = waits.chain(self.is_stale.then_some(interval)).min();
+        let is_due = self.advertised.is_none_or(|last| wait.is_some_and(|wait| now >= last + wait));
         if is_due {
             self.advertised = Some(now);
             self.is_stale = false;
