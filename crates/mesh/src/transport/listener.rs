@@ -163,3 +163,59 @@ async fn accept_tcp(
     let kind = if is_tls { TransportKind::Tls } else { TransportKind::WebSocket };
     Ok((transport, PeerInfo { remote: Some((kind, address)), ..peer }))
 }
+
+#[cfg(test)]
+mod tests {
+    use farspan_model::AdvertisedAddress;
+    use farspan_net::{Dialer, SocketStore};
+    use parking_lot::Mutex;
+
+    use super::*;
+    use crate::transport::{DialParams, DialTarget};
+    use crate::trust::{MeshCa, NodeCredentials};
+
+    #[test]
+    fn a_connection_has_large_packets_at_both_ends_if_its_client_asks() {
+        let folder = tempfile::tempdir().unwrap();
+        let name = "hub".parse().unwrap();
+        let identity = MeshCa::init(folder.path(), "hub".parse().unwrap()).unwrap();
+        let credentials = NodeCredentials::new(identity).unwrap();
+        let runtimes = Runtimes::start(2).unwrap();
+        let budget = Budget::new(8 << 20);
+        let binder: Arc<dyn Binder> = Arc::new(Mutex::new(SocketStore::default()));
+        let workers = WorkerChain::first().start(&runtimes).unwrap();
+        let sockets =
+            MeshSockets::bind(&binder, "127.0.0.1:0".parse().unwrap(), 2, workers).unwrap();
+        let target = DialTarget {
+            address: AdvertisedAddress::from(sockets.address()),
+            is_trusted: true,
+            transport: TransportKind::Quic,
+            uplink: None,
+            proxy: None,
+            resolved: None,
+        };
+        // The server returns the first message, followed by whether it has large packets.
+        let echo = async |handshake: PendingTransport| {
+            let (mut transport, _) = handshake.await.unwrap();
+            let message = transport.receive_first().await.unwrap();
+            let is_large = transport.as_quic().unwrap().has_large_packets();
+            transport.send_first([&message[..], &[is_large.into()]].concat().into());
+            transport.closed().await
+        };
+        let accept = move |handshake| _ = tokio::spawn(echo(handshake));
+        let _listener = sockets.listen(&runtimes, &credentials.server, &budget, accept).unwrap();
+
+        let client = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let message: Vec<u8> = (0..=255).cycle().take(4000).collect();
+        for (steering, is_large) in [(0, true), (1, true), (2, false)] {
+            let params = DialParams::new(&name, &credentials.client, &budget);
+            let params = DialParams { steering, is_large, ..params };
+            let reply = client.block_on(async {
+                let (mut transport, _) = target.dial(&Dialer::default(), params).await.unwrap();
+                transport.send_first(message.clone().into());
+                transport.receive_first().await.unwrap()
+            });
+            assert_eq!(reply, [&message[..], &[is_large.into()]].concat());
+        }
+    }
+}

@@ -122,6 +122,8 @@ fn a_mistake_in_uplinks_or_through_is_named() {
     ] {
         Node::new("home", &format!("[mesh]\n{keys}\n{relay}")).cli("check").fails(2, &[words]);
     }
+    let config = format!("[mesh]\nthrough = 'office'\n{relay}\nsecret = {{ file = 'absent' }}");
+    Node::new("home", &config).cli("check").fails(2, &["`secret` in [relay.office]"]);
 }
 
 #[lab::test]
