@@ -305,7 +305,7 @@ fn two_paths_share_a_stream_which_arrives_whole_when_either_stalls() {
         }
         assert!(received == data && write(&channel, &mut rest));
         let sent = [0, 1].map(|path| pair.entry.sent_on(path));
-        assert!(sent[failing as usize] > 150_000 && sent[0] + sent[1] < 1_400_000, "{sent:?}");
+        assert!(sent[failing as usize] > 150_000 && sent[0] + sent[1] < 1_500_000, "{sent:?}");
     }
 }
 

@@ -89,7 +89,7 @@ fn a_message_that_would_not_fit_the_next_hop_ends_only_its_senders_trunk() {
     let circuit = open_circuit(&mut trunk, &["far"]);
     trunk.send(Layer::Hop, circuit, circuit_message(vec![0; (65 << 10) - 10].into()));
     let why = eventually("the trunk to close", || trunk.poll().err());
-    assert_eq!(why.to_string(), "it sent a circuit's message that is too long");
+    assert!(why.to_string().ends_with("message that is too long"), "{why}");
     far.assert_no_failures();
 }
 

@@ -122,8 +122,11 @@ fn a_mistake_in_uplinks_or_through_is_named() {
     ] {
         Node::new("home", &format!("[mesh]\n{keys}\n{relay}")).cli("check").fails(2, &[words]);
     }
-    let config = format!("[mesh]\nthrough = 'office'\n{relay}\nsecret = {{ file = 'absent' }}");
-    Node::new("home", &config).cli("check").fails(2, &["`secret` in [relay.office]"]);
+    let config =
+        format!("[mesh]\n{HUB}\nthrough = 'office'\n{relay}\nsecret = {{ file = 'absent' }}");
+    let node = Node::new("home", &config);
+    node.cli("mesh init").success();
+    node.cli("check").fails(2, &["`secret` in [relay.office]"]);
 }
 
 #[lab::test]
