@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use farspan_lab::load::Pause;
-use farspan_lab::{Host, LinkParams};
+use farspan_lab::{Host, LinkParams, NodePair, PairOptions};
 
 use crate::Target::{AtLeast, AtMost};
 use crate::iperf::mean;
@@ -109,31 +109,35 @@ pub fn first_byte() -> Vec<Measurement> {
 }
 
 pub fn fairness() -> Vec<Measurement> {
-    const SETTLING: usize = 5;
     let testbed = || Testbed::on_link(LinkParams::new(Duration::from_millis(40), 100.0));
-    let beside = |controller| {
-        let testbed = testbed();
-        let ours = testbed.iperf(40, &[]);
-        sleep(seconds(SETTLING));
-        let theirs = mean(&testbed.direct(40 - SETTLING, controller).rates()[SETTLING..]);
-        let ours = mean(&ours.rates()[2 * SETTLING..]);
-        Measurement::new(
-            format!("what a kernel {controller} flow keeps"),
-            theirs,
-            " Mbit/s",
-            AtLeast(30.0),
-        )
-        .beside(format!("the trunk has {} of the 100", figure(ours)))
-    };
     let alone = testbed();
     let rate = mean(&alone.iperf(20, &[]).rates());
     let [counts, _] = alone.pair.links[0].counts();
     drop(alone);
     let loss = 100.0 * counts.overflowed as f64 / counts.offered as f64;
     vec![
-        beside("cubic"),
-        beside("bbr"),
+        share_beside(&testbed(), "cubic"),
+        share_beside(&testbed(), "bbr"),
         Measurement::new("packets lost when alone", loss, "%", AtMost(2.0))
             .beside(format!("at {} Mbit/s, the start included", figure(rate))),
     ]
+}
+
+/// The link is long enough for the trunk to spread over several connections while it is alone.
+pub fn fairness_over_tcp() -> Vec<Measurement> {
+    let shape = LinkParams::new(Duration::from_millis(120), 100.0);
+    let options = PairOptions { mesh: "transport = 'tls'", ..PairOptions::default() };
+    vec![share_beside(&Testbed::new(NodePair::direct(shape, options)), "bbr")]
+}
+
+/// What a kernel flow with `controller` gets of 100 Mbit/s that the trunk has filled before it.
+fn share_beside(testbed: &Testbed, controller: &str) -> Measurement {
+    const SETTLING: usize = 5;
+    let ours = testbed.iperf(40, &[]);
+    sleep(seconds(SETTLING));
+    let theirs = mean(&testbed.direct(40 - SETTLING, controller).rates()[SETTLING..]);
+    let ours = mean(&ours.rates()[2 * SETTLING..]);
+    let what = format!("what a kernel {controller} flow keeps");
+    Measurement::new(what, theirs, " Mbit/s", AtLeast(30.0))
+        .beside(format!("the trunk has {} of the 100", figure(ours)))
 }

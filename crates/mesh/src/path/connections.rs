@@ -155,7 +155,7 @@ impl Connections {
             (scaling.active(), scaling.is_spread(), scaling.prefers_large_packets())
         };
         let old_choice = choice(&self.scaling);
-        let fastest = self.all().map(|connection| connection.stats.rate).fold(0.0, f64::max);
+        let fastest = self.bulk_takers().map(|taker| taker.stats.rate).fold(0.0, f64::max);
         let sample = ScalingSample {
             rtt: self.first.stats.rtt,
             rate: if self.is_tcp() { fastest } else { stats.rate },

@@ -51,6 +51,9 @@ const BUFFER_LIMITED_WINDOW: f64 = (512 << 10) as f64;
 const LONG_RTT: Duration = Duration::from_millis(100);
 /// The connections that a trunk spreads over at first.
 const FIRST_SPREAD: usize = 5;
+/// After a queue, the count rises only by one in a step, and only once this many have had no queue.
+/// Competing flows empty their queue for a moment now and then.
+const CALM_STEPS: u32 = 8;
 /// A smaller rise in delay does not count as a queue.
 const MIN_QUEUE: Duration = Duration::from_millis(5);
 
@@ -73,7 +76,7 @@ pub enum ScalingPolicy {
 pub struct ScalingSample {
     /// The round-trip time on the first connection.
     pub rtt: Duration,
-    /// The rate of the fastest connection's congestion controller, in bytes a second.
+    /// The rate of the fastest connection that carries bulk data, in bytes a second.
     pub rate: f64,
     /// The connections that are open.
     pub open: usize,
@@ -100,6 +103,8 @@ pub struct ConnectionScaling {
     /// The lowest round-trip time since the trunk was last idle, and the lowest of this step.
     base_rtt: Duration,
     step_rtt: Duration,
+    /// The steps since a queue last stood, if one has.
+    calm_steps: Option<u32>,
 }
 
 impl ConnectionScaling {
@@ -117,6 +122,7 @@ impl ConnectionScaling {
             next_step: now,
             base_rtt: Duration::MAX,
             step_rtt: Duration::MAX,
+            calm_steps: None,
         }
     }
 
@@ -234,8 +240,15 @@ impl ConnectionScaling {
             self.step_rtt = self.base_rtt;
         } else if rtt > self.base_rtt + (self.base_rtt / 8).max(MIN_QUEUE) {
             self.active = (self.active * 3 / 4).max(1);
-        } else if could_gain {
-            self.active = (3 * self.active).min(MAX_CONNECTIONS - 1);
+            self.calm_steps = Some(0);
+        } else {
+            self.calm_steps = self.calm_steps.map(|steps| steps.saturating_add(1));
+            let added = match self.calm_steps {
+                _ if !could_gain => 0,
+                None => 2 * self.active,
+                Some(steps) => usize::from(steps > CALM_STEPS),
+            };
+            self.active = (self.active + added).min(MAX_CONNECTIONS - 1);
         }
         self.next_step = now + (2 * self.base_rtt).max(MIN_TCP_STEP);
     }
@@ -313,6 +326,8 @@ mod tests {
         let bbr = ScalingPolicy::Tcp { has_bbr: true };
         assert_eq!(run(bbr, 5e6, |_, _| 282).active(), 15);
         assert_eq!(run(bbr, 5e6, |step, _| if step < 1000 { 282 } else { 400 }).active(), 1);
+        let competing = |step, _| if step < 500 || step % 1000 > 900 { 282 } else { 400 };
+        assert_eq!(run(bbr, 5e6, competing).active(), 1, "a short lull is no reason to spread");
         assert_eq!(run(bbr, 1e6, |_, _| 282).active(), 1, "the link limits it");
         assert_eq!(run(bbr, 1e9, |_, _| 2).wanted().ordinary, 0, "the link is short");
         assert_eq!(run(ScalingPolicy::Tcp { has_bbr: false }, 7e4, |_, _| 282).active(), 15);
