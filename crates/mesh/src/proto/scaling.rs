@@ -105,6 +105,8 @@ pub struct ConnectionScaling {
     step_rtt: Duration,
     /// The steps since a queue last stood, if one has.
     calm_steps: Option<u32>,
+    /// The steps in a row in which no connection was limited by its buffers.
+    unlimited_steps: u32,
 }
 
 impl ConnectionScaling {
@@ -123,6 +125,7 @@ impl ConnectionScaling {
             base_rtt: Duration::MAX,
             step_rtt: Duration::MAX,
             calm_steps: None,
+            unlimited_steps: 0,
         }
     }
 
@@ -230,6 +233,12 @@ impl ConnectionScaling {
             self.wanted.ordinary = MAX_CONNECTIONS as u32 - 1;
         }
         let rtt = std::mem::replace(&mut self.step_rtt, Duration::MAX);
+        // New connections take some steps to reach their limit. If none does, the link is full though
+        // its delay does not show that, as with a policer or a queue that never empties.
+        let is_unlimited = self.is_spread && !could_gain;
+        self.unlimited_steps =
+            if is_unlimited { self.unlimited_steps.saturating_add(1) } else { 0 };
+        let has_queue = rtt > self.base_rtt + (self.base_rtt / 8).max(MIN_QUEUE);
         if !self.is_spread {
             if !could_gain || sample.open == 1 {
                 return;
@@ -238,15 +247,14 @@ impl ConnectionScaling {
             self.active = FIRST_SPREAD;
             // The first connection still has bulk data to deliver, and its delay must not count.
             self.step_rtt = self.base_rtt;
-        } else if rtt > self.base_rtt + (self.base_rtt / 8).max(MIN_QUEUE) {
+        } else if has_queue || self.unlimited_steps > CALM_STEPS {
             self.active = (self.active * 3 / 4).max(1);
             self.calm_steps = Some(0);
         } else {
             self.calm_steps = self.calm_steps.map(|steps| steps.saturating_add(1));
             let added = match self.calm_steps {
-                _ if !could_gain => 0,
                 None => 2 * self.active,
-                Some(steps) => usize::from(steps > CALM_STEPS),
+                Some(steps) => usize::from(could_gain && steps > CALM_STEPS),
             };
             self.active = (self.active + added).min(MAX_CONNECTIONS - 1);
         }
@@ -319,6 +327,19 @@ mod tests {
         assert!(is_large(4, clean) && is_large(5, LOSSY));
         assert!(!is_large(6, ScalingSample { loss: 0.02, ..clean }) && !is_large(7, clean));
         assert!(is_large(40, clean));
+    }
+
+    #[test]
+    fn tcp_keeps_few_connections_where_a_policer_divides_one_rate_among_them() {
+        let start = Instant::now();
+        let mut scaling = ConnectionScaling::new(start, ScalingPolicy::Tcp { has_bbr: true });
+        for step in 0..600 {
+            let now = start + step * 100 * MS;
+            let rate = 3e6 / scaling.active() as f64;
+            scaling.on_sent(now, 300_000);
+            scaling.update(now, ScalingSample { rtt: 282 * MS, rate, open: 16, ..LOSSY });
+            assert!(step < 200 || scaling.active() <= 2, "{} at step {step}", scaling.active());
+        }
     }
 
     #[test]
