@@ -116,8 +116,8 @@ pub fn fairness() -> Vec<Measurement> {
     drop(alone);
     let loss = 100.0 * counts.overflowed as f64 / counts.offered as f64;
     vec![
-        share_beside(&testbed(), "cubic"),
-        share_beside(&testbed(), "bbr"),
+        share_beside(testbed(), "cubic"),
+        share_beside(testbed(), "bbr"),
         Measurement::new("packets lost when alone", loss, "%", AtMost(2.0))
             .beside(format!("at {} Mbit/s, the start included", figure(rate))),
     ]
@@ -127,11 +127,11 @@ pub fn fairness() -> Vec<Measurement> {
 pub fn fairness_over_tcp() -> Vec<Measurement> {
     let shape = LinkParams::new(Duration::from_millis(120), 100.0);
     let options = PairOptions { mesh: "transport = 'tls'", ..PairOptions::default() };
-    vec![share_beside(&Testbed::new(NodePair::direct(shape, options)), "bbr")]
+    vec![share_beside(Testbed::new(NodePair::direct(shape, options)), "bbr")]
 }
 
 /// What a kernel flow with `controller` gets of 100 Mbit/s that the trunk has filled before it.
-fn share_beside(testbed: &Testbed, controller: &str) -> Measurement {
+fn share_beside(testbed: Testbed, controller: &str) -> Measurement {
     const SETTLING: usize = 5;
     let ours = testbed.iperf(40, &[]);
     sleep(seconds(SETTLING));

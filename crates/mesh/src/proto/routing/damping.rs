@@ -17,7 +17,8 @@ const COST_INTERVAL: Duration = Duration::from_secs(2);
 const COST_BUDGET: usize = 3000;
 /// A change that passes must not use up the interval, so it has to last for a part of that first.
 const MAX_COST_DELAY: Duration = Duration::from_secs(30);
-/// A cost that has changed by this factor and this much is no noise, and waits only for that delay.
+/// A cost that has risen by this factor and this much is no noise, and waits only for that delay. A
+/// fall can wait, and follows the busy start of every mesh.
 const LARGE_FACTOR: Cost = 2;
 const LARGE_CHANGE: Cost = 20_000;
 /// The approximate size of an advertisement without links, and of each link.
@@ -113,13 +114,19 @@ impl Advertiser {
         let links = self.links.len();
         let interval = MIN_INTERVAL * (1 + links as u32 / 10);
         let flooded = members * links * (ADVERTISEMENT_SIZE + links * LINK_SIZE);
-        let cost_interval = Duration::from_secs((flooded / COST_BUDGET) as u64).max(COST_INTERVAL);
+        // Nodes that started together must not all be due together. The microseconds of their costs
+        // are random enough to spread them.
+        let spread =
+            self.advertised_links.values().fold(0, |sum: Cost, &cost| sum.wrapping_add(cost)) % 100;
+        let cost_interval = Duration::from_secs((flooded / COST_BUDGET) as u64)
+            .mul_f64(0.5 + f64::from(spread) / 100.0)
+            .max(COST_INTERVAL);
         let delay = (cost_interval / 8).min(MAX_COST_DELAY);
         let lasting = self.changed_since.iter().filter(|&(_, &since)| now >= since + delay);
         let waits = lasting.map(|(name, _)| {
-            let costs = [self.links[name], self.advertised_links[name]];
-            let low = costs[0].min(costs[1]).saturating_mul(LARGE_FACTOR);
-            let is_large = costs[0].max(costs[1]) > low.saturating_add(LARGE_CHANGE);
+            let old = self.advertised_links[name];
+            let is_large =
+                self.links[name] > old.saturating_mul(LARGE_FACTOR).saturating_add(LARGE_CHANGE);
             if is_large { delay.max(COST_INTERVAL) } else { cost_interval }
         });
         let wait = waits.chain(self.is_stale.then_some(interval)).min();
