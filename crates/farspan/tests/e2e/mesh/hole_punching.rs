@@ -41,11 +41,12 @@ fn flows_move_to_a_direct_path_and_back_to_the_transit_node_when_that_is_blocked
 #[lab::test]
 fn the_transit_path_stays_where_both_routers_randomise_ports() {
     let pair = NodePair::behind_nat(shape(10), [Random; 2], PairOptions::default());
-    let (echoes, _origin) = start_echoes(&pair);
+    let router = &pair.routers[0].host;
     let far = pair.routers[1].uplink.addresses[0];
+    router.run(&format!("nft insert rule ip router forward ip daddr {far} counter")).success();
+    let (echoes, _origin) = start_echoes(&pair);
     wait_until("probes to have left", || {
-        let flows = pair.routers[0].host.run("cat /proc/thread-self/net/nf_conntrack").success();
-        flows.contains(&format!("dst={far} "))
+        !router.run("nft list chain ip router forward").success().contains("counter packets 0 ")
     });
     echoes.await_rounds(10);
     assert_eq!(pair.entry.peer("exit")["path"], serde_json::json!(BY_HUB));
